@@ -16,7 +16,8 @@ enum {
 #define HOPPER_CONSUMERS(dim) ((dim) > 128 ? 2 : 3)
 #define HOPPER_THREADS(dim) (128 * (HOPPER_CONSUMERS(dim) + 1))
 
-typedef struct __attribute__((aligned(64))) hopper_tensor_map {
+/* A CUtensorMap, with its size and alignment. */
+typedef struct __attribute__((aligned(128))) hopper_tensor_map {
     uint64_t opaque[16];
 } hopper_tensor_map;
 

@@ -75,8 +75,9 @@ template <int Rows, int Width> struct alignas(128) Tile {
         const char *from = static_cast<const char *>(source) + thread / CHUNKS * row_bytes + 16 * chunk;
 #pragma unroll(Threads <= 64 ? 4 : 1) // a loader warp has registers to spare for addresses
         for (int row = thread / CHUNKS; row < Rows; row += STEP, from += STEP * row_bytes)
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, chunk)),
-                         "l"(from), "r"(row < valid_rows ? 16 : 0)
+            asm volatile("{ .reg .pred ignored; setp.ge.s32 ignored, %2, %3;\n"
+                         "cp.async.cg.shared.global [%0], [%1], 16, ignored; }" ::"r"(address(row, chunk)),
+                         "l"(from), "r"(row), "r"(valid_rows)
                          : "memory");
     }
 
