@@ -52,32 +52,36 @@ static bool scales_suit(const vea_tensor *scales, int64_t heads, int32_t rows, v
     return made.span == 0 || one_group || memcmp(&made, &wanted, sizeof made) == 0;
 }
 
-vea_status vea_inputs_granularity(const vea_variant *variant, const vea_inputs *inputs,
-                                  vea_granularity *granularity) {
-    vea_sizes sizes;
-    vea_geometry geometry;
-    VEA_TRY(vea_inputs_sizes(inputs, &sizes));
-    VEA_TRY(vea_variant_geometry(variant, sizes.head_dim, &geometry));
-    VEA_TRY(check_granularity(variant, &geometry, inputs->granularity));
-    const int64_t heads = (int64_t)sizes.batch * sizes.heads,
-                  kv_heads = (int64_t)sizes.batch * sizes.kv_heads;
+vea_status vea_match_granularity(const vea_variant *variant, const vea_inputs *inputs, const vea_sizes *sizes,
+                                 const vea_geometry *geometry, vea_granularity *granularity) {
+    VEA_TRY(check_granularity(variant, geometry, inputs->granularity));
+    const int64_t heads = (int64_t)sizes->batch * sizes->heads,
+                  kv_heads = (int64_t)sizes->batch * sizes->kv_heads;
     for (vea_granularity candidate = VEA_PER_BLOCK; candidate < VEA_GRANULARITY_COUNT; candidate++) {
         *granularity = candidate;
         if ((inputs->granularity == VEA_GRANULARITY_AUTO || inputs->granularity == candidate) &&
-            scales_suit(&inputs->q_scale, heads, sizes.q_len, inputs->q_groups,
-                        geometry.q_groups[candidate]) &&
-            scales_suit(&inputs->k_scale, kv_heads, sizes.kv_len, inputs->k_groups,
-                        geometry.k_groups[candidate]))
+            scales_suit(&inputs->q_scale, heads, sizes->q_len, inputs->q_groups,
+                        geometry->q_groups[candidate]) &&
+            scales_suit(&inputs->k_scale, kv_heads, sizes->kv_len, inputs->k_groups,
+                        geometry->k_groups[candidate]))
             return VEA_OK;
     }
     const vea_granularity expected =
         inputs->granularity ? inputs->granularity : variant->info.defaults.granularity;
     return vea_fail(VEA_INVALID,
                     "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
-                    "%lld and %lld "
-                    "a head at granularity '%s': quantize the problem for this variant",
+                    "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
                     (long long)(vea_tensor_count(&inputs->q_scale) / heads),
                     (long long)(vea_tensor_count(&inputs->k_scale) / kv_heads), variant->info.name,
-                    (long long)vea_group_count(geometry.q_groups[expected], sizes.q_len),
-                    (long long)vea_group_count(geometry.k_groups[expected], sizes.kv_len), names[expected]);
+                    (long long)vea_group_count(geometry->q_groups[expected], sizes->q_len),
+                    (long long)vea_group_count(geometry->k_groups[expected], sizes->kv_len), names[expected]);
+}
+
+vea_status vea_inputs_granularity(const vea_variant *variant, const vea_inputs *inputs,
+                                  vea_granularity *granularity) {
+    vea_sizes sizes;
+    vea_geometry geometry;
+    VEA_TRY(vea_inputs_sizes(inputs, &sizes));
+    VEA_TRY(vea_variant_geometry(variant, sizes.head_dim, &geometry));
+    return vea_match_granularity(variant, inputs, &sizes, &geometry, granularity);
 }

@@ -8,4 +8,8 @@
 vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
                                  const vea_quantize_options *options, vea_quantize_plan *plan);
 
+/* vea_inputs_granularity, for inputs that have been checked. */
+vea_status vea_match_granularity(const vea_variant *variant, const vea_inputs *inputs, const vea_sizes *sizes,
+                                 const vea_geometry *geometry, vea_granularity *granularity);
+
 #endif

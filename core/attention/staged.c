@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "attention/checks.h"
+#include "attention/granularity.h"
 #include "attention/views.h"
 #include "fail.h"
 
@@ -157,9 +158,9 @@ vea_status vea_stage(const vea_variant *variant, const vea_inputs *inputs, vea_d
     vea_granularity granularity;
     vea_tensor kv_lens;
     *staged = (vea_staged){.causal = inputs->causal, .scale = inputs->scale};
-    VEA_TRY(vea_inputs_granularity(variant, inputs, &granularity));
     VEA_TRY(vea_inputs_sizes(inputs, &staged->sizes));
     VEA_TRY(vea_variant_geometry(variant, staged->sizes.head_dim, &staged->geometry));
+    VEA_TRY(vea_match_granularity(variant, inputs, &staged->sizes, &staged->geometry, &granularity));
     if (device.kind != VEA_CPU)
         VEA_TRY(vea_variant_supports(variant, device.index, NULL));
     staged->q_groups = staged->geometry.q_groups[granularity];

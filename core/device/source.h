@@ -4,13 +4,12 @@
 
 #include "floats.h"
 
-#include "vea.h"
+#include "cpu/rows.h"
 
 static inline vea_floats vea_floats_of(const vea_tensor *tensor, vea_layout layout) {
     const int64_t *stride = tensor->stride;
-    const bool rows_first = layout == VEA_BNHD;
     return (vea_floats){tensor->data,
-                        {stride[0], stride[rows_first ? 2 : 1], stride[rows_first ? 1 : 2], stride[3]},
+                        {stride[0], stride[vea_head_axis(layout)], stride[vea_row_axis(layout)], stride[3]},
                         (int32_t)tensor->dtype};
 }
 
