@@ -72,7 +72,8 @@ describe("the manual:", function()
         local parsed, blocks = pcall(examples.parse, text, page)
 
         if not parsed or text:find("```lua") or text:find("```sh") or text:find("```python") then
-            it("the examples of " .. page .. " run", function()
+            local tag = text:find("<!%-%- needs: gpu[^`\n]*\n") and " #gpu" or ""
+            it("the examples of " .. page .. " run" .. tag, function()
                 assert(parsed, blocks)
                 needs.plain_build()
                 local kept, skipping, has_steps = {}, false, false
