@@ -50,7 +50,8 @@ vea_status vea_gpu_tile_map(int32_t gpu, void *map, const void *bytes, const int
 typedef struct vea_stopwatch vea_stopwatch;
 typedef vea_status vea_enqueue(const void *context, void *stream);
 
-/* Records `repeats` calls of `enqueue` as one graph, so that the host's launch rate is not what is timed. */
+/* Records `repeats` calls of `enqueue` as one graph, so that the host's launch rate is not what is timed.
+ * The graph runs on a stream that waits for no other. */
 vea_status vea_stopwatch_new(int32_t gpu, vea_enqueue *enqueue, const void *context, int32_t repeats,
                              vea_stopwatch **stopwatch);
 

@@ -1,14 +1,16 @@
 """The module on a GPU. `python3 tests/torch/test_gpu.py` runs it where there is no pytest."""
 
+import ctypes
 import statistics
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support import random_qkv, same_bits, sample_layers
 
 # isort: split
-from vea_torch import UnsupportedError, attention, bench, variants  # support has put it on the path
+from vea_torch import UnsupportedError, abi, attention, bench, library, variants  # support has put it on the path
 
 SPIN_CYCLES = 200_000_000  # keeps a stream busy for about a tenth of a second
 
@@ -102,6 +104,70 @@ class OnTheGpu(unittest.TestCase):
             f"\nat length 8192: bench {benched:.0f} us, calls / bench {ratios}; on the host {host_us:.0f} us"
         )
         self.assertLessEqual(statistics.median(ratios), 1.05)
+
+
+def new_core_tensor():
+    tensor, device, shape = abi.Tensor(), abi.Device(abi.CUDA, 0), (ctypes.c_int64 * 1)(1 << 22)
+    library.check(library.core().vea_tensor_new(abi.F32, device, 1, shape, ctypes.byref(tensor)))
+    return tensor
+
+
+def is_allocated(address):
+    return ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(None, None, ctypes.c_uint64(address)) == 0
+
+
+def release(tensor):
+    library.core().vea_tensor_release(ctypes.byref(tensor))
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class TheCallersState(unittest.TestCase):
+    def call_driver(self, name, *arguments):
+        self.assertEqual(0, getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments), name)
+
+    def current_context(self):
+        context = ctypes.c_void_p()
+        self.call_driver("cuCtxGetCurrent", ctypes.byref(context))
+        return context.value
+
+    def contexts_after_calls(self):
+        tensor = new_core_tensor()
+        after_new = self.current_context()
+        release(tensor)
+        return [after_new, self.current_context()]
+
+    def test_a_thread_without_a_context_is_left_without(self):
+        with ThreadPoolExecutor(1) as thread:
+            self.assertEqual([None, None], thread.submit(self.contexts_after_calls).result())
+
+    def test_a_context_of_the_callers_own_stays_current(self):
+        own = ctypes.c_void_p()
+        self.call_driver("cuInit", 0)
+        self.call_driver("cuCtxCreate_v2", ctypes.byref(own), 0, 0)
+        self.addCleanup(self.call_driver, "cuCtxDestroy_v2", own)
+        self.assertEqual([own.value, own.value], self.contexts_after_calls())
+
+    def test_releasing_a_tensor_frees_it_and_spoils_no_capture(self):
+        count, graph, tensor = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), new_core_tensor()
+        address = tensor.data
+        with torch.cuda.graph(graph):
+            count += 1
+            before = is_allocated(address)
+            release(tensor)
+            after = is_allocated(address)  # at once, since the graph may be given the same address
+            count += 1
+        graph.replay()
+        self.assertEqual((True, False, 2), (before, after, count.item()))
+
+    def test_timing_leaves_the_default_stream_to_other_threads(self):
+        tensors, count, added = on_gpu((1, 1, 64, 64)), torch.zeros(1, device="cuda"), 0
+        with ThreadPoolExecutor(1) as thread:
+            timings = thread.submit(lambda: [bench(*tensors, samples=1, seconds=1e-3) for _ in range(20)])
+            while not timings.done():
+                count += 1
+                added += 1
+        self.assertTrue(all(timing.median_us > 0 for timing in timings.result()))
+        self.assertEqual(added, count.item())
 
 
 if __name__ == "__main__":

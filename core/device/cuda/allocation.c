@@ -1,5 +1,5 @@
 /* Device memory. Every call waits, so that work on any stream sees what it did. */
-#include "device/cuda/runtime.h"
+#include "device/cuda/visit.h"
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "system/memory.h"
@@ -23,8 +23,9 @@ vea_status vea_gpu_alloc(int32_t gpu, size_t bytes, void **memory) {
 
 /* Leaves the last error alone: a collector may call this between a failure and the reading of its message. */
 void vea_gpu_free(int32_t gpu, void *memory) {
-    (void)gpu; /* the address alone names the device */
-    (void)cudaFree(memory);
+    VEA_VISIT(visit);
+    if (vea_cuda_visit_begin(gpu, &visit) == cudaSuccess)
+        (void)cudaFree(memory);
 }
 
 vea_status vea_gpu_fill(int32_t gpu, void *memory, int byte, size_t bytes) {

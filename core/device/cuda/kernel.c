@@ -1,8 +1,7 @@
 /* Loading and launching kernels. */
-#include <cuda.h>
 #include <pthread.h>
 
-#include "device/cuda/runtime.h"
+#include "device/cuda/visit.h"
 #include "device/gpu.h"
 
 static vea_status load_image(vea_image *image, cudaLibrary_t *library) {
@@ -75,13 +74,9 @@ vea_status vea_gpu_attributes(const vea_kernel_call *call, vea_attributes *attri
 vea_status vea_gpu_tile_map(int32_t gpu, void *map, const void *bytes, const int64_t shape[3],
                             int32_t box_rows, int32_t box_columns) {
     VEA_ON_GPU(gpu);
-    /* Found at run time, so that the program starts where there is no driver to link against. */
-    __typeof__(cuTensorMapEncodeTiled) *encode = NULL;
-    VEA_TRY(vea_cuda_status(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void **)&encode,
-                                                             12000, cudaEnableDefault, NULL),
+    __typeof__(cuTensorMapEncodeTiled) *encode;
+    VEA_TRY(vea_cuda_status(vea_cuda_driver_call("cuTensorMapEncodeTiled", (void **)&encode),
                             "looking up the driver's tensor maps"));
-    if (!encode)
-        return vea_fail(VEA_DEVICE_ERROR, "the NVIDIA driver has no tensor maps: update it");
     const cuuint64_t sizes[] = {(cuuint64_t)shape[2], (cuuint64_t)shape[1], (cuuint64_t)shape[0]};
     const cuuint64_t strides[] = {sizes[0], sizes[0] * sizes[1]};
     const cuuint32_t box[] = {(cuuint32_t)box_columns, (cuuint32_t)box_rows, 1}, steps[] = {1, 1, 1};

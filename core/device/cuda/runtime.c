@@ -1,10 +1,6 @@
 /* Finding GPUs, and saying what to do about CUDA's errors. */
 #include "device/cuda/runtime.h"
 
-#include <stdio.h>
-
-#include "device/gpu.h"
-
 static vea_status driver_failure(void) {
     int driver = 0;
     (void)cudaDriverGetVersion(&driver);
@@ -66,7 +62,7 @@ vea_status vea_gpu_count(int32_t *count) {
     return vea_cuda_status(cudaGetDeviceCount(count), "counting GPUs");
 }
 
-static vea_status check_ordinal(int32_t gpu) {
+vea_status vea_cuda_check_ordinal(int32_t gpu) {
     int32_t count;
     VEA_TRY(vea_gpu_count(&count));
     if (gpu < 0 || gpu >= count)
@@ -75,48 +71,8 @@ static vea_status check_ordinal(int32_t gpu) {
     return VEA_OK;
 }
 
-vea_status vea_cuda_enter(int32_t gpu, int *previous) {
-    int current;
-    VEA_TRY(check_ordinal(gpu));
-    VEA_TRY(vea_cuda_status(cudaGetDevice(&current), "choosing the GPU"));
-    *previous = current == gpu ? -1 : current;
-    return vea_cuda_status(cudaSetDevice(gpu), "choosing the GPU");
-}
-
-void vea_cuda_leave(const int *previous) {
-    if (*previous >= 0)
-        (void)cudaSetDevice(*previous);
-}
-
-static vea_status read_attribute(int32_t gpu, enum cudaDeviceAttr attribute, int32_t *value) {
-    return vea_cuda_status(cudaDeviceGetAttribute(value, attribute, gpu), "querying the GPU");
-}
-
-vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
-    int32_t major, minor;
-    VEA_TRY(check_ordinal(gpu));
-    VEA_TRY(read_attribute(gpu, cudaDevAttrComputeCapabilityMajor, &major));
-    VEA_TRY(read_attribute(gpu, cudaDevAttrComputeCapabilityMinor, &minor));
-    *architecture = 10 * major + minor;
-    return read_attribute(gpu, cudaDevAttrMultiProcessorCount, multiprocessors);
-}
-
-vea_status vea_gpu_query(int32_t index, vea_gpu_info *info) {
-    VEA_ON_GPU(index);
-    struct cudaDeviceProp properties;
-    size_t free_bytes, total_bytes;
-    VEA_TRY(vea_cuda_status(cudaGetDeviceProperties(&properties, index), "querying the GPU"));
-    VEA_TRY(vea_cuda_status(cudaMemGetInfo(&free_bytes, &total_bytes), "querying the GPU"));
-    *info = (vea_gpu_info){.memory_bytes = (int64_t)total_bytes,
-                           .free_bytes = (int64_t)free_bytes,
-                           .l2_bytes = properties.l2CacheSize};
-    (void)snprintf(info->name, sizeof info->name, "%s", properties.name);
-    (void)cudaDriverGetVersion(&info->driver_version);
-    VEA_TRY(read_attribute(index, cudaDevAttrClockRate, &info->clock_khz));
-    return vea_gpu_traits(index, &info->architecture, &info->multiprocessors);
-}
-
-vea_status vea_gpu_synchronize(int32_t index, void *stream) {
-    VEA_ON_GPU(index);
-    return vea_cuda_status(cudaStreamSynchronize(stream), "waiting for the GPU");
+cudaError_t vea_cuda_driver_call(const char *name, void **call) {
+    *call = NULL;
+    const cudaError_t error = cudaGetDriverEntryPointByVersion(name, call, 12000, cudaEnableDefault, NULL);
+    return error == cudaSuccess && !*call ? cudaErrorInsufficientDriver : error;
 }

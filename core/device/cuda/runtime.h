@@ -1,4 +1,4 @@
-/* What the files that call CUDA share: its errors in vea's words, and the current device. */
+/* What the files that call CUDA share: its errors in vea's words, and the driver's calls. */
 #ifndef VEA_DEVICE_CUDA_RUNTIME_H
 #define VEA_DEVICE_CUDA_RUNTIME_H
 
@@ -9,13 +9,9 @@
 /* `doing` completes "while ...". */
 vea_status vea_cuda_status(cudaError_t error, const char *doing);
 
-/* A caller such as PyTorch has its own current device, which must be as it was when a call returns. */
-vea_status vea_cuda_enter(int32_t gpu, int *previous);
-void vea_cuda_leave(const int *previous);
+vea_status vea_cuda_check_ordinal(int32_t gpu);
 
-/* Makes `gpu` current until the end of the enclosing block. */
-#define VEA_ON_GPU(gpu) \
-    __attribute__((cleanup(vea_cuda_leave))) int previous_gpu = -1; \
-    VEA_TRY(vea_cuda_enter(gpu, &previous_gpu))
+/* Driver calls are found at run time, so that the program starts where there is no driver to link against. */
+cudaError_t vea_cuda_driver_call(const char *name, void **call);
 
 #endif

@@ -1,7 +1,7 @@
 /* Timing a graph of launches between two events. */
 #include <stdlib.h>
 
-#include "device/cuda/runtime.h"
+#include "device/cuda/visit.h"
 #include "device/gpu.h"
 
 struct vea_stopwatch {
@@ -28,7 +28,8 @@ static vea_status enqueue_timed(const vea_stopwatch *stopwatch, vea_enqueue *enq
 static vea_status record(vea_stopwatch *stopwatch, vea_enqueue *enqueue, const void *context,
                          int32_t repeats) {
     VEA_ON_GPU(stopwatch->gpu);
-    VEA_TRY(timing(cudaStreamCreate(&stopwatch->stream)));
+    /* While a blocking stream is captured, no thread of the process can use the default stream. */
+    VEA_TRY(timing(cudaStreamCreateWithFlags(&stopwatch->stream, cudaStreamNonBlocking)));
     VEA_TRY(timing(cudaEventCreate(&stopwatch->start)));
     VEA_TRY(timing(cudaEventCreate(&stopwatch->stop)));
     VEA_TRY(timing(cudaStreamBeginCapture(stopwatch->stream, cudaStreamCaptureModeRelaxed)));
@@ -66,7 +67,7 @@ vea_status vea_stopwatch_sample(vea_stopwatch *stopwatch, void *flush, size_t fl
     return VEA_OK;
 }
 
-void vea_stopwatch_free(vea_stopwatch *stopwatch) {
+static void destroy(const vea_stopwatch *stopwatch) {
     if (stopwatch->work)
         (void)cudaGraphExecDestroy(stopwatch->work);
     if (stopwatch->graph)
@@ -77,5 +78,11 @@ void vea_stopwatch_free(vea_stopwatch *stopwatch) {
         (void)cudaEventDestroy(stopwatch->stop);
     if (stopwatch->stream)
         (void)cudaStreamDestroy(stopwatch->stream);
+}
+
+void vea_stopwatch_free(vea_stopwatch *stopwatch) {
+    VEA_VISIT(visit);
+    if (vea_cuda_visit_begin(stopwatch->gpu, &visit) == cudaSuccess)
+        destroy(stopwatch);
     free(stopwatch);
 }
