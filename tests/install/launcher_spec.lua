@@ -1,4 +1,5 @@
 local files = require "vea.base.files"
+local needs = require "tests.support.needs"
 local program = require "tests.support.program"
 local scratch = require "tests.support.scratch"
 
@@ -9,7 +10,9 @@ local TOOLS = {
     id = 'echo "${USER_ID:-0}"',
     nvcc = 'echo "Cuda compilation tools, release ${NVCC_VERSION:-13.0}, V13.0.88"',
     premake4 = 'echo "premake4 $*" >>"$LOG"',
-    make = [[echo make >>"$LOG"; echo noise; sleep "${MAKE_SECONDS:-0}"; [ -z "${MAKE_FAILS:-}" ] || exit 2
+    sudo = 'echo sudo >>"$LOG"; exec "$@"',
+    make = [[echo "make${LUA_CPATH:-}" >>"$LOG"; echo noise; sleep "${MAKE_SECONDS:-0}"
+        [ -z "${MAKE_FAILS:-}" ] || exit 2
         cp /bin/echo build/vea.new; mv build/vea.new build/vea; touch build/libvea.so]],
 }
 
@@ -67,6 +70,24 @@ describe("the launcher", function()
         result, tools = launch("./vea", { MISSING = "libedit-dev" })
         assert.equal(0, result.status)
         assert.matches("install [^\n]* libedit%-dev\npremake4", tools)
+    end)
+
+    it("asks another user on a terminal, and installs only after a yes", function()
+        needs.program("script")
+        local function answer(word)
+            local line = ("echo %s | script -qec ./vea /dev/null"):format(word)
+            return launch(line, { MISSING = "libedit-dev", USER_ID = "1000" })
+        end
+        local result, tools = answer("")
+        assert.matches("the build needs libedit%-dev.*%[y/N%]", result.stdout)
+        assert.same({ 1, "" }, { result.status, tools })
+        result, tools = answer("y")
+        assert.equal(0, result.status)
+        assert.matches("sudo\napt%-get [^\n]*install [^\n]* libedit%-dev\npremake4", tools)
+    end)
+
+    it("builds without the user's Lua paths", function()
+        assert.matches("\nmake\n$", (select(2, launch("./vea", { LUA_CPATH = "/elsewhere/?.so" }))))
     end)
 
     it("never runs an old program after a failed build, but under VEA_NO_BUILD", function()
