@@ -1,8 +1,11 @@
 local files = require "vea.base.files"
+local json = require "vea.base.json"
 local needs = require "tests.support.needs"
 local process = require "vea.base.process"
+local program = require "tests.support.program"
 local raises = require "tests.support.raises"
 local scratch = require "tests.support.scratch"
+local system = require "system"
 local vea = require "vea"
 
 local function sample()
@@ -106,9 +109,57 @@ print(lines[0]["format"], lines[0]["version"], len(lines), lines[4]["error"], li
             ["its row 1 is not"] = { '"error":0.5', '"error":' },
             ["its row 2 is not"] = { '"nan"', '"nun"' },
             ["its row 3 is not"] = { '"step":3', '"step":4' },
+            ["its row 4 is not"] = { '"error":0.30+4', '"failure":false' },
             ["does not hold a sweep's results"] = { "^.*$", ("["):rep(1e5) },
         } do
             raises(message, vea.load_results, scratch.file("b.jsonl", (text:gsub(unpack(change)))))
         end
+    end)
+
+    it("made to blow up are merged or refused within a second under a 1 GB cap", function()
+        needs.plain_build()
+        local function sweep_file(axis, row_of)
+            local points, rows = {}, {}
+            for index = 1, 20000 do
+                points[index], rows[index] = { index }, row_of(index)
+            end
+            local header = { format = "vea-sweep", version = 1, axes = { axis }, columns = {} }
+            header.settings, header.points, header.rows = json.object(), points, rows
+            return scratch.file("bomb.json", json.encode(header))
+        end
+        local long, huge = ("a"):rep(1e5), scratch.file("huge.json", "{")
+        assert.equal(0, program.shell("truncate -s 3G " .. huge).status)
+        for path, message in pairs {
+            ["/dev/zero"] = "does not hold a sweep's results",
+            [huge] = "the limit for a sweep's results is 1000000000",
+            [sweep_file(long, function() end)] = "20000 missing points",
+            [sweep_file("x", function(x)
+                return { x = x, ["y" .. x] = 1 }
+            end)] = "20000 rows and 20001 columns would be over 99% blank",
+            [sweep_file("x", function(x)
+                return { x = x, failure = x == 1 and long or nil, y = x == 2 and long or "b" }
+            end)] = "1 failed point",
+        } do
+            local started = system.monotime()
+            local result = program.shell('ulimit -v 1000000; "$VEA" merge ' .. path)
+            assert.is_true(system.monotime() - started < 1, message)
+            assert.matches(message, result.stderr, 1, true)
+            assert.equal(1, result.status)
+        end
+    end)
+
+    it("cannot drive the terminal through a name or a failure", function()
+        local path = scratch.file("odd.jsonl")
+        local function run(point)
+            return { failure = point["\27x"] == 1 and "\27[2J" or nil }
+        end
+        local quiet = stub(require "vea.base.errors", "notice")
+        vea.sweep { axes = { ["\27x"] = { 1, 2, 3 } }, run = run, results = path, shard = "0/2" }
+        quiet:revert()
+        local result = program.run { "merge", path }
+        assert.matches("\\x1bx = 1: \\x1b[2J", result.stderr, 1, true)
+        assert.is_nil((result.stdout .. result.stderr):find("\27"))
+        local results = vea.load_results(path)
+        raises("choose from \\x1bx", results.sort, results, "none of them")
     end)
 end)

@@ -1,5 +1,7 @@
 --- Errors that are meant for the user: one plain message, placed at the user's own line.
 
+local text = require "vea.base.text"
+
 local M = {}
 
 ---@type string?, "error"|"usage"|nil
@@ -19,11 +21,19 @@ local function user_position()
     return ""
 end
 
+--- Any part of a message may come from a stranger's file.
+---@param format string
+---@param ... any
+---@return string
+local function message_of(format, ...)
+    return ((select("#", ...) > 0 and format:format(...) or format):gsub("[^\n\t]+", text.printable))
+end
+
 ---@param kind "error"|"usage"
 ---@param position string
 ---@param format string
 local function throw(kind, position, format, ...)
-    latest_message = position .. (select("#", ...) > 0 and format:format(...) or format)
+    latest_message = position .. message_of(format, ...)
     latest_kind = kind
     error(latest_message, 0)
 end
@@ -55,8 +65,7 @@ end
 function M.show(value)
     local kind = type(value)
     if kind == "string" then
-        local text = #value > 80 and value:sub(1, 77) .. "..." or value
-        return '"' .. text:gsub("%c", "?") .. '"'
+        return '"' .. text.brief((value:gsub("%c", "?"))) .. '"'
     elseif kind == "number" or kind == "boolean" or kind == "nil" then
         return tostring(value)
     end
@@ -72,7 +81,7 @@ local already_said = {}
 ---@param format string
 ---@param ... any
 function M.notice(format, ...)
-    local message = select("#", ...) > 0 and format:format(...) or format
+    local message = message_of(format, ...)
     if not already_said[message] then
         already_said[message] = true
         io.stderr:write("vea: ", message, "\n")

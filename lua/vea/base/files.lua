@@ -11,18 +11,29 @@ local C = core.C
 
 local M = {}
 
---- A file's contents.
+local START_BYTES = 4096
+
+--- A file's contents. `check` sees its start and size first, and may raise.
 ---@param path string
+---@param check? fun(start: string, size: integer)
 ---@return string
-function M.read(path)
+function M.read(path, check)
     local file, problem = io.open(options.value(path, { type = "string" }, "the path"), "rb")
     if not file then
         errors.raise("cannot read %s", problem)
     end
     ---@cast file -nil
-    local text, failure = file:read("*a")
+    local start = check and file:read(START_BYTES) or ""
+    if check then
+        local ok, refusal = pcall(check, start, lfs.attributes(path, "size") or 0)
+        if not ok then
+            file:close()
+            error(refusal, 0)
+        end
+    end
+    local rest, failure = file:read("*a")
     file:close()
-    return text or errors.raise("cannot read %s: %s", path, failure)
+    return start .. (rest or errors.raise("cannot read %s: %s", path, failure))
 end
 
 --- Replaces a file at once: a failure, a full disk or a kill leaves the old one whole.

@@ -2,6 +2,9 @@
 
 local M = {}
 
+local LONGEST_NAME = 80
+local WIDEST_COLUMN = 200 -- a longer cell juts out, so that it cannot widen every line of a table
+
 --- The shortest decimal that reads back as the same number; "nan", "inf" or "-inf" where there is none.
 ---@param value number
 ---@return string
@@ -73,10 +76,20 @@ end
 ---@param value string
 ---@return string
 function M.printable(value)
+    if not value:find("[^ -~]") then
+        return value
+    end
     local function spell(character)
         return ("\\x%02x"):format(character:byte(-1))
     end
     return (M.valid_utf8(value):gsub("%c", spell):gsub("\194[\128-\159]", spell))
+end
+
+--- The same, cut short if it is longer than any name should be.
+---@param value string
+---@return string
+function M.brief(value)
+    return M.printable(#value > LONGEST_NAME and value:sub(1, LONGEST_NAME - 3) .. "..." or value)
 end
 
 --- How many characters a UTF-8 string has.
@@ -105,7 +118,7 @@ function M.table(rows, settings)
                 or M.printable(value == nil and "" or tostring(value))
             local is_word = row ~= settings.header and not tonumber(cell:match("^[^ %%x]*")) and #cell > 1
             all[index][column], has_words[column] = cell, has_words[column] or is_word
-            widths[column] = math.max(widths[column] or 0, M.width(cell))
+            widths[column] = math.max(widths[column] or 0, math.min(M.width(cell), WIDEST_COLUMN))
         end
     end
     local lines = {}

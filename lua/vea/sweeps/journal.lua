@@ -47,7 +47,7 @@ end
 ---@param plan vea.Plan
 ---@return table<string, vea.Row>
 local function recover(path, plan)
-    local text, finished = files.read(path), {}
+    local text, finished = stored.read(path), {}
     if text == "" then
         return finished
     end

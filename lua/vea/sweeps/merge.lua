@@ -1,10 +1,10 @@
 --- Joins the parts of a sweep.
 
 local errors = require "vea.base.errors"
-local files = require "vea.base.files"
 local plans = require "vea.sweeps.plan"
 local results = require "vea.sweeps.results"
 local stored = require "vea.sweeps.stored"
+local text = require "vea.base.text"
 
 local M = {}
 
@@ -17,7 +17,8 @@ local function disagreement(plan, one, other)
     for _, name in ipairs(plans.columns(plan, { one.row, other.row })) do
         local first, second = plans.spell(one.row[name]), plans.spell(other.row[name])
         if first ~= second then
-            return ("%s is %s in %s, and %s in %s"):format(name, first, one.path, second, other.path)
+            local shown = text.brief(name)
+            return ("%s is %s in %s, and %s in %s"):format(shown, first, one.path, second, other.path)
         end
     end
 end
@@ -29,9 +30,9 @@ end
 local function read_parts(paths)
     local plan, points, known, entries = nil, {}, {}, {}
     for _, path in ipairs(paths) do
-        local text = files.read(path)
-        if text ~= "" then -- a shard that was killed as it began leaves an empty file
-            local part, rows = stored.decode(text, path)
+        local source = stored.read(path)
+        if source ~= "" then -- a shard that was killed as it began leaves an empty file
+            local part, rows = stored.decode(source, path)
             plan = plan
                 or { axes = part.axes, settings = part.settings, columns = part.columns, points = points }
             local difference = plans.difference(part, plan)
@@ -79,8 +80,9 @@ function M.merge(paths)
         elseif not found[key] then
             table.insert(gaps.missing, key)
         else
-            rows[#rows + 1] = found[key].row
-            gaps.failed[#gaps.failed + 1] = rows[#rows].failure and key .. ": " .. rows[#rows].failure
+            local row = found[key].row
+            rows[#rows + 1] = row
+            gaps.failed[#gaps.failed + 1] = row.failure and key .. ": " .. text.printable(row.failure)
         end
     end
     return results.new(plan, rows), gaps

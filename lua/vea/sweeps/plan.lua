@@ -41,7 +41,7 @@ end
 function M.key(names, row)
     local parts = {}
     for index, name in ipairs(names) do
-        parts[index] = name .. " = " .. M.spell(row[name])
+        parts[index] = text.brief(name) .. " = " .. M.spell(row[name])
     end
     return table.concat(parts, ", ")
 end

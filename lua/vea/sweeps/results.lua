@@ -38,7 +38,7 @@ end
 ---@param path string
 ---@return vea.Results
 function M.load_results(path)
-    return M.new(stored.decode(files.read(path), path))
+    return M.new(stored.decode(stored.read(path), path))
 end
 
 --- Checks the receiver of a method, and gives the name that starts the method's messages.
@@ -175,8 +175,13 @@ function Results:save(path, given)
     local extension = paths.extension(options.value(path, { type = "string" }, caller .. ": the path"))
     local format = options.check(given, { format = { one_of = FORMATS } }, caller).format
         or options.value(extension, { one_of = FORMATS }, "the extension of " .. path)
-    local encode = format == "json" and stored.encode_document or stored.encode_lines
-    files.write_atomic(path, format == "csv" and csv.encode(self.columns, self) or encode(self._plan, self))
+    if format == "csv" then
+        views.check_fullness(self, #self)
+        files.write_atomic(path, csv.encode(self.columns, self))
+    else
+        local encode = format == "json" and stored.encode_document or stored.encode_lines
+        files.write_atomic(path, encode(self._plan, self))
+    end
     return self
 end
 

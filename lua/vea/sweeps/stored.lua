@@ -2,6 +2,7 @@
 --- the header has the rows as a field.
 
 local errors = require "vea.base.errors"
+local files = require "vea.base.files"
 local json = require "vea.base.json"
 local options = require "vea.base.options"
 local plans = require "vea.sweeps.plan"
@@ -10,6 +11,8 @@ local text = require "vea.base.text"
 local M = {}
 
 local FORMAT, VERSION = "vea-sweep", 1
+local MOST_BYTES = 1e9
+local NOT_A_SWEEP = "%s does not hold a sweep's results, as --results and --json write them"
 local NONFINITE = { nan = 0 / 0, inf = math.huge, ["-inf"] = -math.huge }
 
 ---@param plan vea.Plan
@@ -104,7 +107,7 @@ end
 ---@return vea.Plan
 local function decode_header(header, path)
     if type(header) ~= "table" or header.format ~= FORMAT then
-        errors.raise("%s does not hold a sweep's results, as --results and --json write them", path)
+        errors.raise(NOT_A_SWEEP, path)
     elseif type(header.version) == "number" and header.version > VERSION then
         local message = "%s has version %s of the sweep format, and this vea reads up to %d: update vea"
         errors.raise(message, path, header.version, VERSION)
@@ -143,7 +146,21 @@ local function decode_row(fields)
     local sound = all(row, "string", function(value)
         return is_scalar(value) or all(value, "number", is_scalar)
     end)
-    return sound and is_string(row.failure or "") and row or nil
+    return sound and (row.failure == nil or is_string(row.failure)) and row or nil
+end
+
+--- A file's text. One of another kind, which may be huge, is refused from its start.
+---@param path string
+---@return string
+function M.read(path)
+    return files.read(path, function(start, size)
+        if start ~= "" and not start:find("^%s*{") then
+            errors.raise(NOT_A_SWEEP, path)
+        elseif size > MOST_BYTES then
+            local message = "%s has %.0f bytes, and the limit for a sweep's results is %.0f"
+            errors.raise(message, path, size, MOST_BYTES)
+        end
+    end)
 end
 
 --- Reads either form. A last line that a kill cut short is left out; any other fault is an error.

@@ -9,6 +9,7 @@ local text = require "vea.base.text"
 local M = {}
 
 local PIVOT_WIDTH = 120
+local SMALL_TABLE_CELLS, CELLS_PER_VALUE = 1e6, 100
 local COLUMNS = { type = "string|table", required = true }
 
 --- One column's name or an array of them, as a checked array.
@@ -58,11 +59,32 @@ local function cell(value)
     return type(value) == "table" and plans.spell(value) or value
 end
 
+--- Refuses a large table of nearly all blanks: rows that each have columns of their own make one, of any
+--- size, from a small file.
+---@param results vea.Results
+---@param line_count integer
+function M.check_fullness(results, line_count)
+    local values = 0
+    for _, row in ipairs(results) do
+        for _ in pairs(row) do
+            values = values + 1
+        end
+    end
+    if line_count * #results.columns > math.max(SMALL_TABLE_CELLS, CELLS_PER_VALUE * values) then
+        errors.raise(
+            "a table of %d rows and %d columns would be over 99%% blank: select columns, or save JSON",
+            line_count,
+            #results.columns
+        )
+    end
+end
+
 --- The rows under their columns' names; past `most`, only the first and last.
 ---@param results vea.Results
 ---@param most integer
 ---@return string
 function M.listing(results, most)
+    M.check_fullness(results, math.min(most, #results))
     local lines, left_out = {}, #results - most
     for index, row in ipairs(results) do
         if index <= most / 2 or index > most / 2 + left_out then
