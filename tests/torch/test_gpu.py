@@ -10,7 +10,8 @@ import torch
 from support import random_qkv, same_bits, sample_layers
 
 # isort: split
-from vea_torch import UnsupportedError, abi, attention, bench, library, variants  # support has put it on the path
+# support has put the package on the path.
+from vea_torch import UnsupportedError, abi, attention, bench, library, variants
 
 SPIN_CYCLES = 200_000_000  # keeps a stream busy for about a tenth of a second
 
