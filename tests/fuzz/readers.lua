@@ -1,0 +1,176 @@
+--- The readers that are written in Lua, as fuzz targets. Each has `seeds()`, a list of sound inputs, and
+--- `exercise(text)`, which says whether the input was taken, and raises only if vea broke a promise.
+---
+--- An input is JSON. For the readers of tensor files it describes the file, whose bytes have targets of their
+--- own: `{ metadata = { key = value }, tensors = { name = { dtype, shape, fill } } }`.
+
+local errors = require "vea.base.errors"
+local files = require "vea.base.files"
+local json = require "vea.base.json"
+local scratch = require "tests.support.scratch"
+local vea = require "vea"
+
+local MOST_ELEMENTS = 2 ^ 16
+local folder = scratch.folder()
+
+local function check_shown(value)
+    local shown = tostring(value)
+    if shown:find("[%z\1-\8\11-\31\127]") or shown:find("\194[\128-\159]") then
+        error("this could drive a terminal: " .. json.encode(shown), 0)
+    end
+end
+
+local CHECKED_STREAM = {
+    write = function(_, ...)
+        check_shown(table.concat { ... })
+    end,
+}
+
+--- Gives the call's result, or nil if vea refused it in its own words.
+local function attempt(call, ...)
+    local stderr = io.stderr
+    rawset(io, "stderr", CHECKED_STREAM)
+    local ok, result = xpcall(call, function(message)
+        return errors.kind(message) and message or debug.traceback(message)
+    end, ...)
+    rawset(io, "stderr", stderr)
+    if not ok and not errors.kind(result) then
+        error(result, 0)
+    end
+    check_shown(result)
+    return ok and result or nil
+end
+
+local function describe_file(path)
+    local named, metadata = vea.load(path)
+    local tensors = {}
+    for name, tensor in pairs(named) do
+        local fill = name:find("kv_lens") and tensor:max() or name:find("scale") and 0.01 or nil
+        tensors[name] = { dtype = tensor.dtype, shape = tensor.shape, fill = fill }
+    end
+    metadata.run = metadata.run and json.decode(metadata.run)
+    return json.encode { metadata = metadata, tensors = tensors }
+end
+
+local function write_described(path, text)
+    local described, named, metadata = json.decode(text), {}, {}
+    for name, form in pairs(described.tensors) do
+        local count = 1
+        for _, size in ipairs(form.shape) do
+            count = count * size
+        end
+        assert(count <= MOST_ELEMENTS)
+        named[name] = vea.zeros(form.shape, { dtype = form.dtype }):fill(tonumber(form.fill) or 1)
+    end
+    for key, value in pairs(described.metadata) do
+        metadata[key] = type(value) == "string" and value or json.encode(value)
+    end
+    vea.save(path, named, { metadata = metadata })
+end
+
+local function small_problem(layout)
+    local sizes = { batch = 2, heads = 2, kv_heads = 1, q_len = 3, kv_len = 5, head_dim = 4 }
+    sizes.layout, sizes.causal, sizes.kv_lens = layout, "top_left", layout == "bnhd" and { 4, 4 } or nil
+    return vea.generate(sizes)
+end
+
+local run = {}
+
+function run.seeds()
+    local path, seeds = folder .. "/seed.safetensors", {}
+    for index, variant in ipairs { "hopper", "pipelined" } do
+        local problem = small_problem(index == 1 and "bhnd" or "bnhd")
+        vea.attention(problem, { variant = variant, device = "cpu", capture = true, smooth_v = index == 2 })
+            :save(path)
+        seeds[index] = describe_file(path)
+    end
+    seeds[3] = describe_file("tests/fixtures/runs/reference-clocks.safetensors")
+    return seeds
+end
+
+function run.exercise(text)
+    local path = folder .. "/run.safetensors"
+    local loaded = pcall(write_described, path, text) and attempt(vea.load_run, path)
+    if not loaded then
+        return false
+    end
+    attempt(loaded.timeline, loaded)
+    if loaded.lse:numel() < 100 then -- the rest computes, which for the seed with clocks is slow
+        attempt(vea.replay, path, { device = "cpu" })
+        for _, method in ipairs { "logits", "fragments", "error_budget", "diagnose", "trace" } do
+            attempt(loaded[method], loaded)
+        end
+    end
+    vea.load_run(loaded:save(path) and path)
+    return true
+end
+
+local recording = {}
+
+function recording.seeds()
+    local path, problem = folder .. "/seed.safetensors", small_problem("bnhd")
+    local q, k, v = problem.q, problem.k, problem.v
+    local metadata = { format = "vea-recording", version = 1, layout = "bnhd", mask = "top_left" }
+    metadata["a.scale"], metadata["b.unsupported"] = 0.5, "a sliding window"
+    local named = { ["a.q"] = q, ["a.k"] = k, ["a.v"] = v, ["a.kv_lens"] = problem.kv_lens }
+    named["b.q"], named["b.k"], named["b.v"] = q, k, v
+    vea.save(path, named, { metadata = metadata })
+    local recorded = describe_file(path)
+    vea.save(path, { query = k, key = k, value = v, is_causal = vea.zeros {}, attn_mask = vea.zeros { 5 } })
+    return { recorded, describe_file(path) }
+end
+
+function recording.exercise(text)
+    local path = folder .. "/recording.safetensors"
+    local calls = pcall(write_described, path, text) and attempt(vea.load_problems, path)
+    for _, call in ipairs(calls or {}) do
+        check_shown(call.name .. tostring(call.problem))
+        attempt(vea.attention, call.problem, { device = "cpu" })
+    end
+    return not not calls
+end
+
+local sweep = {}
+
+local function run_sweep(results)
+    return vea.sweep {
+        axes = { { kind = { "a", true } }, { x = { 1, 2 } } },
+        run = function(point)
+            return point.kind == "a" and { failure = "no" } or { error = 1 / (point.x - 1), worst = { 1, 2 } }
+        end,
+        columns = { "error" },
+        settings = { seed = 1 },
+        results = results,
+        shard = false,
+    }
+end
+
+function sweep.seeds()
+    local results, seeds = attempt(run_sweep, false), {}
+    for index, name in ipairs { "/seed.json", "/seed.jsonl" } do
+        results:save(folder .. name)
+        seeds[index] = files.read(folder .. name)
+    end
+    return seeds
+end
+
+function sweep.exercise(text)
+    local path, copy = folder .. "/sweep.jsonl", folder .. "/copy.json"
+    files.write_atomic(path, text)
+    local results = attempt(vea.load_results, path)
+    if results then
+        assert(vea.load_results(results:save(copy) and copy):text() == results:text(), "a copy differs")
+        attempt(results.save, results, folder .. "/copy.csv")
+        attempt(results.sort, results, results.columns)
+        attempt(results.plot, results)
+        attempt(results.pivot, results, { rows = "kind", columns = "x", value = "error" })
+    end
+    attempt(function()
+        local merged, gaps = require("vea.sweeps.merge").merge { path, results and copy }
+        return table.concat { tostring(merged), unpack(gaps.missing) } .. table.concat(gaps.failed)
+    end)
+    attempt(run_sweep, path)
+    return results ~= nil
+end
+
+return { run = run, recording = recording, sweep = sweep }
