@@ -92,7 +92,7 @@ class OnTheGpu(unittest.TestCase):
 
     def test_a_call_costs_at_most_5_percent_over_the_benchmark(self):
         tensors, ratios = on_gpu((4, 32, 8192, 128)), []
-        for _ in range(3):  # by turns, since the clock drifts with the heat
+        for _ in range(11):  # by turns, since at the power limit the clock dips about once a second
             benched = bench(*tensors, with_quantization=True, samples=20).median_us
             ratios.append(median_call_us(lambda: attention(*tensors), 20) / benched)
         self.assertLess(bench(*tensors, samples=10).median_us, benched)
@@ -101,9 +101,8 @@ class OnTheGpu(unittest.TestCase):
         for _ in range(100):
             attention(*small)
         host_us = (time.perf_counter() - start) * 1e4
-        print(
-            f"\nat length 8192: bench {benched:.0f} us, calls / bench {ratios}; on the host {host_us:.0f} us"
-        )
+        ratio = f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"\nat length 8192: bench {benched:.0f} us, calls / bench {ratio}; host {host_us:.0f} us")
         self.assertLessEqual(statistics.median(ratios), 1.05)
 
 
@@ -114,7 +113,8 @@ def new_core_tensor():
 
 
 def is_allocated(address):
-    return ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(None, None, ctypes.c_uint64(address)) == 0
+    base, query = ctypes.c_uint64(), ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
+    return query(ctypes.byref(base), None, ctypes.c_uint64(address)) == 0 and base.value == address
 
 
 def release(tensor):
