@@ -1,6 +1,6 @@
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
-local hard_cases = require "vea.attention.hard_cases"
+local hard_cases = require "vea.hard_cases"
 local options = require "vea.base.options"
 local vea = require "vea"
 

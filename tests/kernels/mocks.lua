@@ -3,7 +3,7 @@
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local ffi = require "ffi"
-local runs = require "vea.attention.run"
+local runs = require "vea.runs.run"
 
 local M = {}
 

@@ -1,7 +1,7 @@
 local core = require "vea.base.core"
 local devices = require "tests.support.devices"
 local ffi = require "ffi"
-local hard_cases = require "vea.attention.hard_cases"
+local hard_cases = require "vea.hard_cases"
 local needs = require "tests.support.needs"
 local options = require "vea.base.options"
 local problems = require "vea.attention.problem"

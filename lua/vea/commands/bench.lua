@@ -69,7 +69,7 @@ local function sampled_error(variant, inputs)
     local sizes = inputs.sizes
     local rows = { math.max(0, sizes.q_len - CHECKED_ROWS), sizes.q_len }
     local part = { batch = sizes.batch - 1, head = sizes.heads - 1, rows = rows }
-    local run = require("vea.attention.run").run(variant, inputs, { device = "cuda", only = part })
+    local run = require("vea.runs.run").run(variant, inputs, { device = "cuda", only = part })
     return require("vea.judge.compare").compare(run.out, inputs.problem:exact(part).out).rel_l1
 end
 

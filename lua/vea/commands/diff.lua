@@ -4,13 +4,13 @@
 ---@param path string
 ---@return table
 local function read(path)
-    local run_file = require "vea.attention.run_file"
+    local run_file = require "vea.runs.run_file"
     local named, metadata = require("vea.files.io").load(path)
     if require("vea.tensors.tensor").is(named) then
         return { out = named }
     end
     return run_file.is_run(metadata)
-            and require("vea.attention.run").new(run_file.read(path, named, metadata))
+            and require("vea.runs.run").new(run_file.read(path, named, metadata))
         or named
 end
 

@@ -7,7 +7,7 @@ return {
         parser:argument("file", "A file that run:save wrote.")
     end,
     run = function(args)
-        local saved_runs = require "vea.attention.saved"
+        local saved_runs = require "vea.runs.saved"
         local saved = saved_runs.load_run(args.file)
         print(saved)
         print(("  saved by vea %s, %s"):format(saved.saved.vea, saved.saved.compiler))

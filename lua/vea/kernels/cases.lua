@@ -1,6 +1,6 @@
 --- The cases of `vea check`. Each is plain data, so that it can go to a child process and be shrunk.
 
-local hard_cases = require "vea.attention.hard_cases"
+local hard_cases = require "vea.hard_cases"
 local options = require "vea.base.options"
 local variants = require "vea.attention.variants"
 

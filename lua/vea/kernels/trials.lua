@@ -6,9 +6,9 @@ local expect = require("vea.judge.compare").expect
 local first_divergence = require("vea.judge.divergence").first_divergence
 local generate = require("vea.attention.generate").generate
 local guards = require "vea.kernels.guards"
-local hard_cases = require "vea.attention.hard_cases"
+local hard_cases = require "vea.hard_cases"
 local options = require "vea.base.options"
-local runs = require "vea.attention.run"
+local runs = require "vea.runs.run"
 local variants = require "vea.attention.variants"
 
 --- What is checked, and against what.

@@ -2,7 +2,7 @@
 
 local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
-local runs = require "vea.attention.run"
+local runs = require "vea.runs.run"
 local severity = require("vea.explain.advice").severity
 
 ---@alias vea.Call { name: string, problem: vea.Problem }

@@ -129,7 +129,7 @@ end
 ---@param path string
 ---@return vea.Run
 function Run:save(path)
-    require("vea.attention.run_file").write(checked(self, "save"), path)
+    require("vea.runs.run_file").write(checked(self, "save"), path)
     return self
 end
 

@@ -2,8 +2,8 @@
 
 local expect = require("vea.judge.compare").expect
 local options = require "vea.base.options"
-local parts = require "vea.attention.hard_case_parts"
-local runs = require "vea.attention.run"
+local parts = require "vea.hard_cases.parts"
+local runs = require "vea.runs.run"
 local variants = require "vea.attention.variants"
 
 ---@class vea.HardCase
