@@ -76,6 +76,8 @@ end
 
 local run = {}
 
+local sound_run = vea.attention(small_problem("bhnd"), { device = "cpu", capture = true })
+
 function run.seeds()
     local path, seeds = folder .. "/seed.safetensors", {}
     for index, variant in ipairs { "hopper", "pipelined" } do
@@ -95,6 +97,7 @@ function run.exercise(text)
         return false
     end
     attempt(loaded.timeline, loaded)
+    attempt(vea.first_divergence, loaded, sound_run)
     if loaded.lse:numel() < 100 then -- the rest computes, which for the seed with clocks is slow
         attempt(vea.replay, path, { device = "cpu" })
         for _, method in ipairs { "logits", "fragments", "error_budget", "diagnose", "trace" } do
@@ -123,9 +126,14 @@ end
 function recording.exercise(text)
     local path = folder .. "/recording.safetensors"
     local calls = pcall(write_described, path, text) and attempt(vea.load_problems, path)
+    local is_small = calls
     for _, call in ipairs(calls or {}) do
         check_shown(call.name .. tostring(call.problem))
-        attempt(vea.attention, call.problem, { device = "cpu" })
+        is_small = is_small and call.problem.q:numel() + call.problem.k:numel() < 300
+    end
+    local report = is_small and attempt(vea.report, path, { device = "cpu", worst_heads = 1 })
+    if report then
+        attempt(report.save, report, folder .. "/report.json")
     end
     return not not calls
 end
