@@ -1,6 +1,7 @@
 local bits = require "tests.support.bits"
 local draws = require "tests.support.draws"
 local needs = require "tests.support.needs"
+local program = require "tests.support.program"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
@@ -81,6 +82,20 @@ describe("vea.bench #gpu", function()
             assert.is_true(pipelined < time("reference", inputs))
             assert.is_true(pipelined < time("pipelined", problem))
             assert.is_true(pipelined < time("pipelined", inputs, true))
+        end
+    end)
+
+    it("as a command leaves out the variants that do not take the head size", function()
+        needs.gpu "hopper"
+        local function bench(flags)
+            return program.shell('"$VEA" bench --batch 1 --heads 1 --length 256 --seconds 0.01 ' .. flags)
+        end
+        local wide = bench "--head-dim 256"
+        assert.same({ 0, "hopper" }, { wide.status, wide.stdout:match("\nN%(0,1%) +(%a+)[^\n]*\n$") })
+        assert.is_nil(wide.stdout:find("pipelined"))
+        for _, refused in ipairs { bench "--head-dim 257", bench "--head-dim 256 pipelined" } do
+            assert.equal(1, refused.status)
+            assert.matches("head size", refused.stderr)
         end
     end)
 

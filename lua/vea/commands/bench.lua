@@ -12,7 +12,7 @@ local CHECKED_ROWS, WORST_RIGHT_ERROR = 128, 0.5
 --- Declares the command's arguments.
 ---@param parser any
 function M.configure(parser)
-    parser:argument("variant", "Variants, or .cu files. Default: all that this GPU runs."):args("*")
+    parser:argument("variant", "Variants, or .cu files. Default: all that can run it."):args("*")
     for _, size in ipairs {
         { "--batch", "Batch entries of the generated problem.", "4" },
         { "--heads", "Its query heads.", "32" },
@@ -48,17 +48,21 @@ local function problems_of(args)
     return { { name = "N(0,1)", problem = problem } }
 end
 
----@param words string[]
+--- The variants that are named, or else all that run on this GPU and take this head size.
+---@param named string[]
+---@param head_dim integer
 ---@return string[]
-local function variants_of(words)
+local function variants_for(named, head_dim)
+    if named[1] then
+        return named
+    end
     local variants, names = require "vea.attention.variants", {}
-    for _, word in ipairs(#words > 0 and words or variants.variants()) do
-        local name = word:lower():find "%.cu$" and require("vea.kernels.compile").kernel(word) or word
-        if variants.gpu_support(name) or #words > 0 then
+    for _, name in ipairs(variants.variants()) do
+        if variants.gpu_support(name) and head_dim <= variants.find(name).max_head_dim then
             table.insert(names, name)
         end
     end
-    return names
+    return names[1] and names or { variants.default() } -- which then says why it cannot
 end
 
 --- The error of the last rows of the last head, so that a wrong kernel's speed is not taken for a result.
@@ -78,11 +82,14 @@ end
 ---@return integer
 function M.run(args)
     local variants, bench = require "vea.attention.variants", require("vea.attention.bench").bench
-    local names, rows, status = variants_of(args.variant), {}, 0
+    local named, rows, status = {}, {}, 0
+    for index, word in ipairs(args.variant) do
+        named[index] = word:lower():find "%.cu$" and require("vea.kernels.compile").kernel(word) or word
+    end
     local gpu = variants.gpus()[variants.gpu_ordinal("cuda", "vea bench") + 1]
     for _, entry in ipairs(problems_of(args)) do
         local problem = entry.problem:to "cuda"
-        for _, variant in ipairs(names) do
+        for _, variant in ipairs(variants_for(named, problem.sizes.head_dim)) do
             local inputs = problem:quantize(variant)
             local row = { entry.name, variant, sampled_error(variant, inputs) }
             status = row[3] < WORST_RIGHT_ERROR and status or 1
