@@ -155,6 +155,15 @@ describe("vea.first_divergence", function()
         end
     end)
 
+    it("allows nothing beside the lse of a row that sees no key", function()
+        local problem = vea.generate { q_len = 5, kv_len = 2, head_dim = 8, causal = "bottom_right" }
+        local good, bad = vea.attention(problem), vea.attention(problem)
+        bad.lse:set(0, 0, 0, 3)
+        local found = vea.first_divergence(good, bad)
+        assert.same({ "lse", -math.huge, 3 }, { found.checkpoint, found.a, found.b })
+        assert.is_nil(found.tolerance)
+    end)
+
     it("holds lse to FP32's accuracy, and reads out in its layout", function()
         local sizes = options.merge(SIZES, { layout = "bnhd" })
         local good, bad = captured("hopper", sizes), captured("hopper", sizes)

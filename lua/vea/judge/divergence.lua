@@ -183,7 +183,7 @@ local function first_differing_bits(a, b, settings)
     found.counts = hit.counts
     if hit.name == "qk" or hit.name == "p" then
         found.key = found.tile * pair[1].tensor.shape[5] + found.column
-    elseif hit.name == "lse" then
+    elseif hit.name == "lse" and math.abs(elements[1]:get()) < math.huge then
         found.tolerance = math.abs(elements[1]:get()) * LSE_RELATIVE + LSE_ABSOLUTE
     end
     return found, elements
