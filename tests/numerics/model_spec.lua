@@ -1,5 +1,4 @@
 local bits = require "tests.support.bits"
-local create = require "vea.tensors.create"
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
 local needs = require "tests.support.needs"
@@ -58,7 +57,7 @@ local function random_codes(draw, shape, count)
         bytes[index] = string.char(draw(smallest, largest) + 128 * draw(0, signs))
     end
     bytes[draw(1, count)] = draw { "\0", "\128", "\127" }
-    return create.from_bytes(table.concat(bytes), "e4m3", shape)
+    return bits.from_bytes(table.concat(bytes), "e4m3", shape)
 end
 
 for arithmetic, variant in pairs(MODELS) do
@@ -107,7 +106,7 @@ for arithmetic, variant in pairs(MODELS) do
                     codes[index + 1] =
                         string.char(logit(math.floor(index / 128)) < 0 and 1 or draw(0x18, 0x48))
                 end
-                local v = create.from_bytes(table.concat(codes), "e4m3", inputs.v.shape)
+                local v = bits.from_bytes(table.concat(codes), "e4m3", inputs.v.shape)
                 expect_plain_bits(variant, inputs:with { v = v }, path, 1, "ties")
             end
         )

@@ -83,7 +83,7 @@ local function odd_tensor(like)
         function() return tensor:bits():fill(127):view(tensor.dtype) end,
         function()
             local ones = ("\255"):rep(#tensor:bytes()) -- as floats, NaNs that LuaJIT would take for nil
-            return require("vea.tensors.create").from_bytes(ones, tensor.dtype, tensor.shape)
+            return require("tests.support.bits").from_bytes(ones, tensor.dtype, tensor.shape)
         end,
         function() return vea.tensor(-1, { dtype = "i64" }):view("f64"):expand(tensor.shape):clone() end,
         function() return vea.zeros { 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2 } end,

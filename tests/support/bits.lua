@@ -31,6 +31,14 @@ function M.digest(tensor)
     return bit.tohex(hash)
 end
 
+--- A CPU tensor with a copy of these bytes, in row-major order.
+function M.from_bytes(bytes, dtype, shape)
+    local tensor = require("vea").zeros(shape, { dtype = dtype })
+    assert(#bytes == #tensor:bytes(), "the bytes do not fill the shape")
+    ffi.copy(require("vea.tensors.tensor").struct(tensor).data, bytes, #bytes)
+    return tensor
+end
+
 --- Raises unless the tensors have one dtype, one shape and the same bits.
 function M.expect_same(got, want, label)
     local function form(tensor)

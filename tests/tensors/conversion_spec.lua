@@ -1,5 +1,5 @@
-local create = require "vea.tensors.create"
 local files = require "vea.base.files"
+local from_bytes = require("tests.support.bits").from_bytes
 local needs = require "tests.support.needs"
 local process = require "vea.base.process"
 local raises = require "tests.support.raises"
@@ -68,7 +68,7 @@ describe("conversions", function()
             -- In FP64 these are LuaJIT's tags of nil, a table and a string.
             for _, tag in ipairs { "\255", "\250", "\253" } do
                 local bytes = size < 4 and ("\255"):rep(size) or ("\255"):rep(size - 2) .. tag .. "\255"
-                local t = create.from_bytes(bytes, dtype, { 1 })
+                local t = from_bytes(bytes, dtype, { 1 })
                 local found = vea.compare(t, t:to("f64"))
                 local values = { t:get(0), t:totable()[1], t:sum(), t:max(), t:statistics().mean,
                     found.cosine, found.rel_l1, found.rmse, found.max_abs }
@@ -128,9 +128,9 @@ values.astype(ml_dtypes.float8_e5m2).tofile("e5m2")
 ]] })
         assert.equal(0, result.status, result.stderr)
         local bytes = files.read(folder .. "/f32")
-        local values = create.from_bytes(bytes, "f32", { #bytes / 4 })
+        local values = from_bytes(bytes, "f32", { #bytes / 4 })
         for name, format in pairs(FORMATS) do
-            local want = create.from_bytes(files.read(folder .. "/" .. name), format.bits, values.shape)
+            local want = from_bytes(files.read(folder .. "/" .. name), format.bits, values.shape)
             vea.expect(values:to(name):bits(), want)
         end
     end)

@@ -24,6 +24,9 @@ end
 --- What a run computes, in data-flow order: the checkpoints but for the clocks, and then the results.
 M.values = { "qk", "m", "rescale", "d", "p", "pv", "ro", "reciprocal", "out", "lse" }
 
+--- The most that a user's kernel, or a saved run, may have.
+M.most_clock_slots = 256
+
 --- The values that have a tile axis.
 M.per_tile = { qk = true, m = true, rescale = true, d = true, p = true, pv = true, ro = true }
 
@@ -156,7 +159,7 @@ end
 ---@param row integer
 ---@param geometry? { block_rows: integer, tile_keys: integer } the run's, unless given
 ---@return integer
-function M.tiles_visited(run, batch, row, geometry)
+local function tiles_visited(run, batch, row, geometry)
     geometry = geometry or run.geometry
     local cut = ffi.new("vea_geometry", {
         block_rows = options.value(geometry.block_rows, DIVISOR, "run.geometry.block_rows"),
@@ -177,7 +180,7 @@ end
 ---@param row integer
 ---@return integer
 function M.visible_keys(run, batch, row)
-    return M.tiles_visited(run, batch, row, { block_rows = 1, tile_keys = 1 })
+    return tiles_visited(run, batch, row, { block_rows = 1, tile_keys = 1 })
 end
 
 --- The first row that sees a key; every later one does too. The number of queries, if none does.
@@ -201,7 +204,7 @@ function M.spans(runs, batch, rows)
         for index, run in ipairs(runs) do
             local size = run.geometry.block_rows
             to = run.inputs.causal and math.min(to, (math.floor(from / size) + 1) * size) or to
-            visited[index] = M.tiles_visited(run, batch, from)
+            visited[index] = tiles_visited(run, batch, from)
         end
         spans[#spans + 1], from = { rows = { from, to }, visited = visited }, to
     end

@@ -43,6 +43,14 @@ M.schema = {
     scale = { type = "number", min = 0 },
 }
 
+--- The view of a tensor in that layout as [batch, head, row, channel], or the other way.
+---@param tensor vea.Tensor
+---@param layout string
+---@return vea.Tensor
+function M.by_head(tensor, layout)
+    return layout == "bnhd" and tensor:transpose(1, 2) or tensor
+end
+
 --- The vea_granularity of a name; of nil, the one that leaves the choice to the variant.
 ---@param name string?
 ---@return integer

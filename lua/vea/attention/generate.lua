@@ -121,7 +121,7 @@ function M.generate(given)
     end
     KINDS[checked.kind](t, checked)
     for name, tensor in pairs(t) do
-        local laid_out = checked.layout == "bnhd" and tensor:transpose(1, 2) or tensor
+        local laid_out = fields.by_head(tensor, checked.layout)
         t[name] = laid_out:to(checked.dtype):contiguous():to(checked.device)
     end
     return problems.problem(options.merge(options.pick(checked, PASSED_ON), t))

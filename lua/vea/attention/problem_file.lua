@@ -105,10 +105,7 @@ end
 local function make_problem(source, group, chosen)
     local ok, problem = pcall(problems.problem, read_fields(source, group, chosen))
     if not ok then
-        if not errors.kind(problem) then
-            error(problem, 0)
-        end
-        local cause = tostring(problem):gsub("^[^\n]-:%d+: ", ""):gsub("^vea%.problem: ", "")
+        local cause = errors.cause(problem):gsub("^vea%.problem: ", "")
         local hint = cause:find("bottom_right", 1, true) and " (--causal takes either)" or ""
         errors.raise("%s: with %s: %s%s", source.path, names.some { group.q, group.k, group.v }, cause, hint)
     end

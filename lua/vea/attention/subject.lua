@@ -2,6 +2,7 @@
 
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
+local fields = require "vea.attention.fields"
 local inputs_module = require "vea.attention.inputs"
 local options = require "vea.base.options"
 local problem_module = require "vea.attention.problem"
@@ -112,7 +113,7 @@ end
 ---@param part table<string, integer[]>
 ---@return vea.Tensor
 function M.out(run, part)
-    local out = run.inputs.layout == "bnhd" and run.out:transpose(1, 2) or run.out
+    local out = fields.by_head(run.out, run.inputs.layout)
     for dim, axis in ipairs { "batch", "head", "rows" } do
         out = out:slice(dim - 1, part[axis][1] - run.computed[axis][1], part[axis][2] - run.computed[axis][1])
     end
@@ -128,7 +129,7 @@ function M.problem(run, batch, head)
     local problem = run.problem --[[@as vea.Problem]]
     local changes = { layout = "bhnd", kv_lens = problem.kv_lens and { problem.kv_lens:get(batch) } }
     for name, index in pairs { q = head, k = M.kv_head(run, head), v = M.kv_head(run, head) } do
-        local tensor = problem.layout == "bnhd" and problem[name]:transpose(1, 2) or problem[name]
+        local tensor = fields.by_head(problem[name], problem.layout)
         changes[name] = tensor:slice(0, batch, batch + 1):slice(1, index, index + 1)
     end
     return problem:with(changes)

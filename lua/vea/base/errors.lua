@@ -4,8 +4,8 @@ local text = require "vea.base.text"
 
 local M = {}
 
----@type string?, "error"|"usage"|nil
-local latest_message, latest_kind
+---@type string?, string?, "error"|"usage"|nil
+local latest_message, latest_cause, latest_kind
 
 --- The innermost line that is not vea's own, as "script.lua:12: ".
 ---@return string
@@ -33,8 +33,8 @@ end
 ---@param position string
 ---@param format string
 local function throw(kind, position, format, ...)
-    latest_message = position .. message_of(format, ...)
-    latest_kind = kind
+    latest_cause = message_of(format, ...)
+    latest_message, latest_kind = position .. latest_cause, kind
     error(latest_message, 0)
 end
 
@@ -57,6 +57,14 @@ end
 ---@return "error"|"usage"|nil
 function M.kind(caught)
     return caught == latest_message and latest_kind or nil
+end
+
+--- A caught error's message without the user's line, to quote in another. Any error that is not one of
+--- vea's own goes on its way.
+---@param caught any
+---@return string
+function M.cause(caught)
+    return M.kind(caught) and latest_cause or error(caught, 0)
 end
 
 --- A value as a message shows it: short, and with strings in quotes.

@@ -155,6 +155,16 @@ function M.value(value, rule, label)
     return value
 end
 
+--- Returns a method's `self`; raises if that is not of this kind, as after a dot in place of the colon.
+---@generic T
+---@param self T
+---@param kind string
+---@param caller string such as "run:save"
+---@return T
+function M.receiver(self, kind, caller)
+    return M.value(self, { type = kind }, caller .. ": the value before the colon")
+end
+
 --- Checks a table of options, which may be nil, and returns a copy with the defaults filled in.
 ---@param given any
 ---@param schema table<string, vea.Rule>

@@ -3,6 +3,7 @@
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local ffi = require "ffi"
+local fields = require "vea.attention.fields"
 local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
 
@@ -59,8 +60,7 @@ end
 ---@return vea.Tensor
 function M.truth(run, part)
     if run.problem then
-        local out = run.problem:exact(part).out:to("cpu")
-        return run.problem.layout == "bnhd" and out:transpose(1, 2) or out
+        return fields.by_head(run.problem:exact(part).out:to("cpu"), run.problem.layout)
     end
     return M.gather(run, part, function(place)
         return (M.attend(run, place))

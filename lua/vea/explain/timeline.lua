@@ -226,35 +226,24 @@ function M.of_run(run, given)
     return timeline
 end
 
----@param timeline any
----@param method string
----@return vea.Timeline
-local function checked(timeline, method)
-    return options.value(
-        timeline,
-        { type = "timeline" },
-        ("timeline:%s: the value before the colon"):format(method)
-    )
-end
-
 --- The timeline as a picture, with a bar for each warp and tile. Options: `title`, `width` and `height`.
 ---@param given? table<string, any>
 ---@return vea.Picture
 function Timeline:picture(given)
-    return views.picture(checked(self, "picture"), given)
+    return views.picture(options.receiver(self, "timeline", "timeline:picture"), given)
 end
 
 --- The timeline as JSON in Chrome's trace format, which Perfetto opens.
 ---@return string
 function Timeline:chrome_trace()
-    return views.chrome_trace(checked(self, "chrome_trace"))
+    return views.chrome_trace(options.receiver(self, "timeline", "timeline:chrome_trace"))
 end
 
 --- Writes the timeline as a picture (.png or .svg) or as a Chrome trace (.json), and returns it.
 ---@param path string
 ---@return vea.Timeline
 function Timeline:save(path)
-    checked(self, "save")
+    options.receiver(self, "timeline", "timeline:save")
     local extension = paths.extension(options.value(path, { type = "string" }, "timeline:save: the path"))
     if extension == "json" then
         files.write_atomic(path, self:chrome_trace())

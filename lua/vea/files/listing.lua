@@ -98,7 +98,7 @@ end
 ---@param with_statistics boolean
 ---@return string
 function M.as_text(file, with_statistics)
-    local count = #file.entries == 1 and "1 tensor" or #file.entries .. " tensors"
+    local count = text.counted(#file.entries, "tensor")
     local parts = { ("%s: %s, %s, %s"):format(file.path, file.format, count, text.bytes(file.bytes)) }
     if #file.entries > 0 then
         parts[#parts + 1] = tensor_table(file, with_statistics)

@@ -31,7 +31,7 @@ end
 ---@param found any
 ---@param shape integer[]
 ---@return vea.Comparison
-function M.from_struct(found, shape)
+local function from_struct(found, shape)
     return setmetatable({
         cosine = found.cosine,
         rel_l1 = found.rel_l1,
@@ -56,7 +56,7 @@ local function measure(got, want, caller)
     tensors.layout(want, caller .. ": want")
     local found = ffi.new("vea_comparison")
     core.call("vea_tensor_compare", tensors.struct(got:to("cpu")), tensors.struct(want:to("cpu")), found)
-    return M.from_struct(found, shape), want
+    return from_struct(found, shape), want
 end
 
 --- Compares tensors of one shape, of any dtypes and devices, in FP64. `want` may also be a number. Gives

@@ -3,6 +3,7 @@
 local checkpoints = require "vea.attention.checkpoints"
 local core = require "vea.base.core"
 local ffi = require "ffi"
+local fields = require "vea.attention.fields"
 local tensors = require "vea.tensors.tensor"
 
 --- A tensor as [batch, head, tile, row, column], and the problem's coordinates of its corner.
@@ -73,7 +74,7 @@ end
 ---@param part? table<string, integer[]> from the problem's corner, unless given
 ---@return vea.Placed
 function M.place(name, tensor, layout, part)
-    tensor = name == "out" and layout == "bnhd" and tensor:transpose(1, 2) or tensor
+    tensor = name == "out" and fields.by_head(tensor, layout) or tensor
     local shape, is_per_tile = { unpack(tensor.shape) }, checkpoints.per_tile[name]
     if not is_per_tile then
         table.insert(shape, 3, 1)

@@ -1,5 +1,6 @@
 --- `vea.kernel`: from a user's .cu file to a variant.
 
+local checkpoints = require "vea.attention.checkpoints"
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
@@ -27,7 +28,7 @@ local variants = require "vea.attention.variants"
 
 local M = {}
 
-local CALLER, DEFAULT_LIKE, DEFAULT_ARCHITECTURE, MOST_CLOCK_SLOTS = "vea.kernel", "reference", 90, 256
+local CALLER, DEFAULT_LIKE, DEFAULT_ARCHITECTURE = "vea.kernel", "reference", 90
 
 --- What a file may also state about itself.
 local SHAPE_SCHEMA = {
@@ -93,11 +94,11 @@ local function settle_shape(settings)
         ","
     )
     local others, slots = (settings.clock_roles .. ","):gsub("[%w_ ]+,", "")
-    if others ~= "" or slots > MOST_CLOCK_SLOTS then
+    if others ~= "" or slots > checkpoints.most_clock_slots then
         errors.raise(
             '%s: clock_roles must be up to %d words between commas, as in "qk,pv,load"',
             CALLER,
-            MOST_CLOCK_SLOTS
+            checkpoints.most_clock_slots
         )
     end
     return geometry

@@ -79,7 +79,7 @@ end
 --- With no GPU a variant is its model, and comparing the two would show nothing.
 ---@param subject vea.CheckSubject
 ---@return boolean
-function M.compares_bits(subject)
+local function compares_bits(subject)
     return subject.model and (subject.device ~= "cpu" or subject.model ~= subject.variant)
 end
 
@@ -88,7 +88,7 @@ end
 ---@param run vea.Run
 ---@return vea.CheckOutcome?
 local function against_model(subject, case, run)
-    if not M.compares_bits(subject) then
+    if not compares_bits(subject) then
         return nil
     end
     local model = M.captured_run(subject.model --[[@as string]], "cpu", case, run.problem)
@@ -196,11 +196,8 @@ function M.try(subject, case, problem)
     if ok then
         return outcome
     end
-    local message = tostring(outcome)
-    return {
-        verdict = "wrong",
-        message = errors.kind(outcome) and message:gsub("^[^\n]-:%d+: ", "", 1) or message,
-    }
+    local message = errors.kind(outcome) and errors.cause(outcome) or tostring(outcome)
+    return { verdict = "wrong", message = message }
 end
 
 --- The checkpoints that none of these outcomes recorded; none if no outcome says.

@@ -36,17 +36,6 @@ function M.new(title, draw, write)
     return setmetatable({ title = title, _draw = draw, _write = write }, Picture)
 end
 
----@param self any
----@param method string
----@return vea.Picture
-local function checked(self, method)
-    return options.value(
-        self,
-        { type = "picture" },
-        ("picture:%s: the value before the colon"):format(method)
-    )
-end
-
 --- The picture as text, as `print` shows it. Options: `columns` (the terminal's, up to 100) and `color`
 --- (true on a terminal, unless NO_COLOR is set).
 ---@param given? { columns: integer?, color: boolean? }
@@ -57,8 +46,8 @@ function Picture:text(given)
         columns = { type = "integer", min = 40, max = 1000, default = columns },
         color = { type = "boolean", default = terminal.has_color("stdout") },
     }, "picture:text")
-    local body =
-        checked(self, "text")._write(settings.columns, settings.color):gsub(" +\n", "\n"):gsub("%s+$", "")
+    options.receiver(self, "picture", "picture:text")
+    local body = self._write(settings.columns, settings.color):gsub(" +\n", "\n"):gsub("%s+$", "")
     return self.title and labels.clean(self.title) .. "\n" .. body or body
 end
 
@@ -67,20 +56,20 @@ Picture.__tostring = Picture.text
 --- The picture as an SVG element, which can also go inside HTML.
 ---@return string
 function Picture:svg()
-    return svg.encode(checked(self, "svg")._draw())
+    return svg.encode(options.receiver(self, "picture", "picture:svg")._draw())
 end
 
 --- The bytes of the picture as a PNG file, at two pixels to each unit of its width and height.
 ---@return string
 function Picture:png()
-    return png.encode(checked(self, "png")._draw(), 2)
+    return png.encode(options.receiver(self, "picture", "picture:png")._draw(), 2)
 end
 
 --- Writes the picture to a .png or .svg file, and returns the picture.
 ---@param path string
 ---@return vea.Picture
 function Picture:save(path)
-    checked(self, "save")
+    options.receiver(self, "picture", "picture:save")
     local extension = paths.extension(options.value(path, { type = "string" }, "picture:save: the path"))
     if extension ~= "png" and extension ~= "svg" then
         errors.raise("picture:save: the path must end in .png or .svg, not %s", errors.show(path))

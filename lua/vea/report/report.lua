@@ -122,7 +122,7 @@ end
 ---@param path string
 ---@return vea.Report
 function Report:save(path)
-    options.value(self, { type = "report" }, "report:save: the value before the colon")
+    options.receiver(self, "report", "report:save")
     local module, name = unpack(M.check_path(path))
     files.write_atomic(path, require(module)[name](self))
     return self

@@ -1,6 +1,7 @@
 --- Measures one layer under every setting.
 
 local errors = require "vea.base.errors"
+local fields = require "vea.attention.fields"
 local interrupt = require "vea.base.interrupt"
 local runs = require "vea.runs.run"
 local severity = require("vea.explain.advice").severity
@@ -40,7 +41,7 @@ end
 ---@param problem vea.Problem
 ---@return vea.Tensor
 function M.by_head(out, problem)
-    return (problem.layout == "bnhd" and out:transpose(1, 2) or out):to("cpu")
+    return fields.by_head(out, problem.layout):to("cpu")
 end
 
 --- Runs one setting; or gives nil and the reason why the quantizer refuses the call.
@@ -54,10 +55,10 @@ function M.run(problem, setting, plan, only)
     if ok then
         local part = { batch = only and only.batch, head = only and only.head, rows = M.rows(problem, plan) }
         return runs.run(setting.variant, inputs, { device = plan.device, only = part }), nil
-    elseif interrupt.pressed() or not errors.kind(inputs) then
+    elseif interrupt.pressed() then
         error(inputs, 0)
     end
-    return nil, (tostring(inputs):gsub("^[^\n]-:%d+: ", ""))
+    return nil, errors.cause(inputs)
 end
 
 ---@param tensor vea.Tensor [batch, head, row, channel]

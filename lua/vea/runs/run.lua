@@ -68,25 +68,18 @@ function M.attention(problem, given)
     return M.new(launch.launch(variant, inputs, settings, "vea.attention"))
 end
 
----@param run any
----@param method string
----@return vea.Run
-local function checked(run, method)
-    return options.value(run, { type = "run" }, ("run:%s: the value before the colon"):format(method))
-end
-
 --- The `qk` checkpoint in nats, whatever the tile: f32, of the same shape, on the CPU, -inf at hidden keys.
 --- These are the logits of the smoothed K; `inputs.lse_offset` holds what smoothing took from each row.
 ---@return vea.Tensor
 function Run:logits()
-    return require("vea.attention.logits").of_run(checked(self, "logits"))
+    return require("vea.attention.logits").of_run(options.receiver(self, "run", "run:logits"))
 end
 
 --- The captured checkpoints as the kernel's threads hold them, on the CPU: [tile, warp, lane, registers...].
 --- If the capture covers several blocks or heads, the axes [batch, head, block] come first.
 ---@return table<string, vea.Tensor>
 function Run:fragments()
-    return require("vea.attention.fragments").of_run(checked(self, "fragments"))
+    return require("vea.attention.fragments").of_run(options.receiver(self, "run", "run:fragments"))
 end
 
 --- The error against FP64, by stage: `q`, `k`, `p`, `v`, `accumulate`, `output` and `total`, each as from
@@ -95,7 +88,7 @@ end
 ---@param given? table<string, any>
 ---@return vea.Budget
 function Run:error_budget(given)
-    return require("vea.explain.budget").of_run(checked(self, "error_budget"), given)
+    return require("vea.explain.budget").of_run(options.receiver(self, "run", "run:error_budget"), given)
 end
 
 --- What went wrong: a list of `{ code, message, remedy, size, batch, head, ... }`, empty when all is well.
@@ -103,7 +96,7 @@ end
 ---@param given? table<string, any>
 ---@return vea.Finding[]
 function Run:diagnose(given)
-    return require("vea.explain.diagnosis").of_run(checked(self, "diagnose"), given)
+    return require("vea.explain.diagnosis").of_run(options.receiver(self, "run", "run:diagnose"), given)
 end
 
 --- The history of one output element, tile by tile, beside the FP64 values. Print it, or read its `tiles`.
@@ -112,7 +105,7 @@ end
 ---@param given? table<string, integer>
 ---@return vea.Trace
 function Run:trace(given)
-    return require("vea.explain.trace").of_run(checked(self, "trace"), given)
+    return require("vea.explain.trace").of_run(options.receiver(self, "run", "run:trace"), given)
 end
 
 --- Where one block's time went, from the `clocks` checkpoint of a run on a GPU. Print it, or `save` it as a
@@ -121,7 +114,7 @@ end
 ---@param given? table<string, any>
 ---@return vea.Timeline
 function Run:timeline(given)
-    return require("vea.explain.timeline").of_run(checked(self, "timeline"), given)
+    return require("vea.explain.timeline").of_run(options.receiver(self, "run", "run:timeline"), given)
 end
 
 --- Writes the run, with its inputs, its problem and its checkpoints, to one .safetensors file, and returns
@@ -129,7 +122,7 @@ end
 ---@param path string
 ---@return vea.Run
 function Run:save(path)
-    require("vea.runs.run_file").write(checked(self, "save"), path)
+    require("vea.runs.run_file").write(options.receiver(self, "run", "run:save"), path)
     return self
 end
 

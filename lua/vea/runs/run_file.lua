@@ -46,7 +46,7 @@ local RUN_SCHEMA = {
 local GPU_SCHEMA = { name = WORDS, architecture = COUNT, driver_version = COUNT, clock_khz = COUNT }
 local GEOMETRY_SCHEMA = { block_rows = SIZE, clock_roles = TABLE }
 local QUANTIZED_SCHEMA = { variant = WORDS, options = TABLE }
-local MOST_CLOCK_SLOTS = 256
+local CLOCK_SLOTS = { type = "integer", max = checkpoints.most_clock_slots }
 
 --- The fields of `inputs` that are not tensors.
 local SETTINGS_SCHEMA = options.merge(inputs_module.schema)
@@ -159,7 +159,7 @@ local function read_geometry(run, stored)
     end
     ---@cast variant string
     local own, roles = known(stored, GEOMETRY_SCHEMA, "geometry"), {}
-    options.value(#own.clock_roles, { type = "integer", max = MOST_CLOCK_SLOTS }, "the number of clock roles")
+    options.value(#own.clock_roles, CLOCK_SLOTS, "the number of clock roles")
     for index, role in ipairs(own.clock_roles) do
         roles[index] = options.value(role, WORDS, "a clock role")
     end
@@ -250,14 +250,7 @@ function M.read(path, named, metadata)
     end
     local ok, run = pcall(read_run, named, metadata)
     if not ok then
-        if errors.kind(run) == nil then
-            error(run, 0)
-        end
-        errors.raise(
-            "cannot load the run in %s: %s",
-            path,
-            text.printable((tostring(run):gsub("^[^\n]-:%d+: ", "", 1)))
-        )
+        errors.raise("cannot load the run in %s: %s", path, errors.cause(run))
     end
     run.saved = {
         path = path,

@@ -46,7 +46,7 @@ end
 ---@param method string
 ---@return string
 local function enter(self, method)
-    options.value(self, { type = Results.__name }, ("results:%s: the value before the colon"):format(method))
+    options.receiver(self, Results.__name, "results:" .. method)
     return "results:" .. method
 end
 

@@ -108,19 +108,4 @@ function M.tensor(nested, settings)
     return result
 end
 
---- A CPU tensor with a copy of these bytes, in row-major order.
----@param bytes string
----@param dtype string
----@param shape integer[]
----@return vea.Tensor
-function M.from_bytes(bytes, dtype, shape)
-    local result = M.zeros(shape, { dtype = dtype })
-    local size = result:numel() * C.vea_dtype_size(tensors.dtype_code(dtype))
-    if #bytes ~= size then
-        errors.raise("%s %s takes %.0f bytes, not %d", dtype, shapes.text(shape), size, #bytes)
-    end
-    ffi.copy(object.layout(result).data, bytes, size)
-    return result
-end
-
 return M
