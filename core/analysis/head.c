@@ -87,10 +87,6 @@ static vea_status take_problem(const vea_subject *subject, const vea_sizes *size
     return take_rows(whole->v, whole->layout, subject->batch, kv_head, &part->v);
 }
 
-static vea_row_scales row_scales(const vea_tensor *scales, vea_groups groups) {
-    return (vea_row_scales){scales->data, (int32_t)scales->shape[2], groups.span, groups.ways, groups.run};
-}
-
 static vea_status open_head(const vea_subject *subject, vea_head *head) {
     if (!subject || !subject->variant || !subject->inputs)
         return vea_fail(VEA_INVALID, "a subject needs a variant and inputs");
@@ -112,8 +108,8 @@ static vea_status open_head(const vea_subject *subject, vea_head *head) {
     head->sizes = (vea_sizes){1, 1, 1, sizes.q_len, sizes.kv_len, sizes.head_dim};
     if (inputs->kv_lens.dtype != VEA_ABSENT)
         head->sizes.kv_len = vea_clamp(*(const int32_t *)inputs->kv_lens.data, 0, sizes.kv_len);
-    head->q_scale = row_scales(&inputs->q_scale, head->geometry.q_groups[inputs->granularity]);
-    head->k_scale = row_scales(&inputs->k_scale, head->geometry.k_groups[inputs->granularity]);
+    head->q_scale = vea_row_scales_of(&inputs->q_scale, head->geometry.q_groups[inputs->granularity]);
+    head->k_scale = vea_row_scales_of(&inputs->k_scale, head->geometry.k_groups[inputs->granularity]);
     return VEA_OK;
 }
 

@@ -190,10 +190,6 @@ vea_status vea_unstage(const vea_staged *staged, const vea_inputs *inputs) {
     return status;
 }
 
-static vea_row_scales row_scales(const vea_tensor *scales, vea_groups groups) {
-    return (vea_row_scales){scales->data, (int32_t)scales->shape[2], groups.span, groups.ways, groups.run};
-}
-
 vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, const vea_tensor *lse) {
     const vea_tensor *parts = staged->parts;
     const vea_sizes *sizes = &staged->sizes;
@@ -201,8 +197,8 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
         .q = parts[VEA_STAGED_Q].data,
         .k = parts[VEA_STAGED_K].data,
         .v = parts[VEA_STAGED_V].data,
-        .q_scale = row_scales(&parts[VEA_STAGED_Q_SCALE], staged->q_groups),
-        .k_scale = row_scales(&parts[VEA_STAGED_K_SCALE], staged->k_groups),
+        .q_scale = vea_row_scales_of(&parts[VEA_STAGED_Q_SCALE], staged->q_groups),
+        .k_scale = vea_row_scales_of(&parts[VEA_STAGED_K_SCALE], staged->k_groups),
         .v_scale = parts[VEA_STAGED_V_SCALE].data,
         .v_mean = parts[VEA_STAGED_V_MEAN].data,
         .lse_offset = parts[VEA_STAGED_LSE_OFFSET].data,

@@ -2,6 +2,7 @@
 #ifndef VEA_ATTENTION_VIEWS_H
 #define VEA_ATTENTION_VIEWS_H
 
+#include "contract.h"
 #include "cpu/tasks.h"
 #include "tensor/view.h"
 
@@ -43,6 +44,11 @@ static inline vea_tensor vea_view_as(vea_tensor view, int32_t rank, const int64_
 
 static inline int64_t vea_group_count(vea_groups groups, int64_t rows) {
     return vea_pieces(rows, groups.span) * groups.ways;
+}
+
+/* Contiguous scales [batch, head, group], as a kernel takes them. */
+static inline vea_row_scales vea_row_scales_of(const vea_tensor *scales, vea_groups groups) {
+    return (vea_row_scales){scales->data, (int32_t)scales->shape[2], groups.span, groups.ways, groups.run};
 }
 
 #endif
