@@ -1,5 +1,7 @@
 local files = require "vea.base.files"
+local json = require "vea.base.json"
 local needs = require "tests.support.needs"
+local program = require "tests.support.program"
 local scratch = require "tests.support.scratch"
 local vea = require "vea"
 
@@ -15,6 +17,14 @@ local MISHAPS = [[
     }
 ]]
 
+local CHECK = [[
+local json = require "vea.base.json"
+local result = vea.check(unpack(json.decode(io.read("*a"))))
+result.text = tostring(result)
+print(json.encode(result))
+]]
+
+--- In a child, or the kernels with planted bugs would join the variants that later specs run.
 local function check(subject, settings)
     needs.gpu("reference")
     if subject:find("%.cu$") then
@@ -22,7 +32,9 @@ local function check(subject, settings)
     end
     settings = settings or {}
     settings.save = scratch.file("failure.safetensors")
-    return vea.check(subject, settings)
+    local child = program.lua(CHECK, { input = json.encode { subject, settings } })
+    assert.equal(0, child.status, child.stderr)
+    return json.decode(child.stdout)
 end
 
 describe("vea check #gpu", function()
@@ -30,7 +42,7 @@ describe("vea check #gpu", function()
         it("passes " .. variant, function()
             needs.gpu(variant ~= TEMPLATE and variant or nil)
             local result = check(variant)
-            assert(result.ok and result.device ~= "cpu", tostring(result))
+            assert(result.ok and result.device ~= "cpu", result.text)
             assert.equal(limits, result.counts.limit)
             assert.same({}, result.notes)
         end)
@@ -39,8 +51,8 @@ describe("vea check #gpu", function()
     for bug, wanted in pairs { wrong_v_order = "pv", missing_rescale = "ro" } do
         it("finds the first wrong checkpoint of " .. bug, function()
             local result = check(("experiments/kernels/%s.cu"):format(bug), { groups = { "heads" } })
-            local failure = assert(result.failure, tostring(result))
-            assert.equal(wanted, failure.checkpoint, tostring(result))
+            local failure = assert(result.failure, result.text)
+            assert.equal(wanted, failure.checkpoint, result.text)
             assert.is_true(failure.shape.heads == 1 and failure.shape.kv_len <= 150)
             local saved = vea.load_run(failure.path)
             local model = vea.run("reference", saved.inputs, { device = "cpu", capture = true })
@@ -68,7 +80,7 @@ describe("vea check #gpu", function()
         for index = 1, 6 do
             first[index] = result.cases[index].verdict
         end
-        assert.same({ "passed", "passed", "fault", "passed", "passed", "hang" }, first, tostring(result))
+        assert.same({ "passed", "passed", "fault", "passed", "passed", "hang" }, first, result.text)
         assert.equal("passed", result.cases[#result.cases].verdict)
         assert.equal("1 x 63, head size 1", result.failure.name)
     end)

@@ -10,8 +10,8 @@ local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
 local vea = require "vea"
 
--- Taken now, since other specs register kernels with planted bugs.
 local BUILT_IN = vea.variants()
+assert(#BUILT_IN == 3, "an earlier spec left a kernel of its own among the variants")
 
 --- `out` and `lse` of the C call vea_attention, which never waits and so cannot refuse.
 local function on_stream(variant, problem)
