@@ -106,6 +106,8 @@ print(lines[0]["format"], lines[0]["version"], len(lines), lines[4]["error"], li
         for message, change in pairs {
             ["has version 2 of the sweep format"] = { '"version":1', '"version":2' },
             ["its header does not describe"] = { '"axes":%[', '"axes":[1,' },
+            ["its rows are not an array"] = { '"version":1', '"rows":null,"version":1' },
+            ["rows are not an array"] = { '"version":1', '"rows":{"step":1},"version":1' },
             ["its row 1 is not"] = { '"error":0.5', '"error":' },
             ["its row 2 is not"] = { '"nan"', '"nun"' },
             ["its row 3 is not"] = { '"step":3', '"step":4' },

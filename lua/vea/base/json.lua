@@ -5,8 +5,9 @@ local text = require "vea.base.text"
 
 local M = {}
 
---- What null is read as, and what is written as null.
-M.null = setmetatable({}, { __name = "null" })
+--- What null is read as, and what is written as null. Not a table, which a reader might take and fill.
+M.null = newproxy(true)
+getmetatable(M.null).__name = "null"
 
 local Object = {}
 

@@ -76,7 +76,7 @@ end
 ---@param value any
 ---@return boolean
 local function is_scalar(value)
-    return type(value) ~= "table" and value ~= nil
+    return type(value) ~= "table" and value ~= nil and value ~= json.null
 end
 
 ---@param value any
@@ -91,7 +91,7 @@ end
 ---@param test fun(entry: any): boolean
 ---@return boolean
 local function all(value, key_type, test)
-    if type(value) ~= "table" or value == json.null then
+    if type(value) ~= "table" then
         return false
     end
     for key, entry in pairs(value) do
@@ -175,7 +175,7 @@ function M.decode(source, path)
         header, rest = json.decode(source), ""
     end
     local plan, entries = decode_header(header, path), header.rows or {}
-    if type(entries) ~= "table" then
+    if type(entries) ~= "table" or next(entries) and not entries[1] then
         errors.raise("%s is damaged: its rows are not an array", path)
     end
     for line, ending in rest:gmatch("([^\n]+)(\n?)") do
