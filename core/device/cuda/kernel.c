@@ -74,17 +74,14 @@ vea_status vea_gpu_attributes(const vea_kernel_call *call, vea_attributes *attri
 vea_status vea_gpu_tile_map(int32_t gpu, void *map, const void *bytes, const int64_t shape[3],
                             int32_t box_rows, int32_t box_columns) {
     VEA_ON_GPU(gpu);
-    __typeof__(cuTensorMapEncodeTiled) *encode;
-    VEA_TRY(vea_cuda_status(vea_cuda_driver_call("cuTensorMapEncodeTiled", (void **)&encode),
-                            "looking up the driver's tensor maps"));
     const cuuint64_t sizes[] = {(cuuint64_t)shape[2], (cuuint64_t)shape[1], (cuuint64_t)shape[0]};
     const cuuint64_t strides[] = {sizes[0], sizes[0] * sizes[1]};
     const cuuint32_t box[] = {(cuuint32_t)box_columns, (cuuint32_t)box_rows, 1}, steps[] = {1, 1, 1};
-    const CUresult result =
-        encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)bytes, sizes, strides, box, steps,
-               CU_TENSOR_MAP_INTERLEAVE_NONE,
-               box_columns == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = vea_cuda_driver()->encode_tile_map(
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, (void *)bytes, sizes, strides, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box_columns == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS)
         return vea_fail(VEA_DEVICE_ERROR,
                         "the driver refused a tensor map of %lld x %lld x %lld bytes (error %d)",

@@ -1,6 +1,8 @@
 /* Finding GPUs, and saying what to do about CUDA's errors. */
 #include "device/cuda/runtime.h"
 
+#include <pthread.h>
+
 static vea_status driver_failure(void) {
     int driver = 0;
     (void)cudaDriverGetVersion(&driver);
@@ -71,8 +73,22 @@ vea_status vea_cuda_check_ordinal(int32_t gpu) {
     return VEA_OK;
 }
 
-cudaError_t vea_cuda_driver_call(const char *name, void **call) {
-    *call = NULL;
+static vea_driver_calls driver_calls;
+
+static bool look_up(const char *name, void **call) {
     const cudaError_t error = cudaGetDriverEntryPointByVersion(name, call, 12000, cudaEnableDefault, NULL);
-    return error == cudaSuccess && !*call ? cudaErrorInsufficientDriver : error;
+    driver_calls.lookup_error = error == cudaSuccess && !*call ? cudaErrorInsufficientDriver : error;
+    return driver_calls.lookup_error == cudaSuccess;
+}
+
+static void look_up_driver_calls(void) {
+    if (look_up("cuCtxGetCurrent", (void **)&driver_calls.get_context) &&
+        look_up("cuCtxSetCurrent", (void **)&driver_calls.set_context))
+        look_up("cuTensorMapEncodeTiled", (void **)&driver_calls.encode_tile_map);
+}
+
+const vea_driver_calls *vea_cuda_driver(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, look_up_driver_calls);
+    return &driver_calls;
 }

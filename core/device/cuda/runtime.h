@@ -2,6 +2,7 @@
 #ifndef VEA_DEVICE_CUDA_RUNTIME_H
 #define VEA_DEVICE_CUDA_RUNTIME_H
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "fail.h"
@@ -12,6 +13,13 @@ vea_status vea_cuda_status(cudaError_t error, const char *doing);
 vea_status vea_cuda_check_ordinal(int32_t gpu);
 
 /* Driver calls are found at run time, so that the program starts where there is no driver to link against. */
-cudaError_t vea_cuda_driver_call(const char *name, void **call);
+typedef struct vea_driver_calls {
+    cudaError_t lookup_error; /* the calls can be made only if this is cudaSuccess */
+    __typeof__(cuCtxGetCurrent) *get_context;
+    __typeof__(cuCtxSetCurrent) *set_context;
+    __typeof__(cuTensorMapEncodeTiled) *encode_tile_map;
+} vea_driver_calls;
+
+const vea_driver_calls *vea_cuda_driver(void);
 
 #endif

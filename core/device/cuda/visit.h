@@ -2,8 +2,6 @@
 #ifndef VEA_DEVICE_CUDA_VISIT_H
 #define VEA_DEVICE_CUDA_VISIT_H
 
-#include <cuda.h>
-
 #include "device/cuda/runtime.h"
 
 /* What the thread gets back when the visit ends. */
@@ -14,7 +12,7 @@ typedef struct vea_cuda_visit {
 } vea_cuda_visit;
 
 /* Makes the GPU's primary context current, and lets the thread allocate and free while some stream is being
- * captured. Neither this nor `end` touches vea_last_error(). End the visit even if this fails. */
+ * captured. Neither this nor `end` touches vea_last_error(). If this fails, the thread is as it was. */
 cudaError_t vea_cuda_visit_begin(int32_t gpu, vea_cuda_visit *visit);
 void vea_cuda_visit_end(vea_cuda_visit *visit);
 
