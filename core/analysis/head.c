@@ -15,18 +15,13 @@ static void keep_index(vea_tensor *tensor, int32_t axis, int64_t index) {
     *tensor = vea_view_slice(*tensor, axis, index, index + 1);
 }
 
-static vea_status copy_to_host(const vea_tensor *source, vea_tensor *copy) {
-    VEA_TRY(vea_tensor_new(source->dtype, host, source->rank, source->shape, copy));
-    return vea_tensor_copy(copy, source);
-}
-
 /* One head of q, k or v; packed V has its heads on the same axis. */
 static vea_status take_rows(vea_tensor view, vea_layout layout, int32_t batch, int32_t head,
                             vea_tensor *part) {
     keep_index(&view, 0, batch);
     keep_index(&view, vea_head_axis(layout), head);
     if (view.device.kind != VEA_CPU)
-        return copy_to_host(&view, part);
+        return vea_tensor_to(&view, view.dtype, host, part);
     vea_tensor_retain(&view);
     *part = view;
     return VEA_OK;
@@ -45,7 +40,7 @@ static vea_status take_scales(vea_tensor view, int32_t batches, int32_t heads, i
     }
     keep_index(&view, 0, batch);
     keep_index(&view, 1, head);
-    return copy_to_host(&view, part);
+    return vea_tensor_to(&view, view.dtype, host, part);
 }
 
 static vea_status take_inputs(const vea_subject *subject, const vea_sizes *sizes, vea_inputs *part) {
@@ -71,7 +66,7 @@ static vea_status take_inputs(const vea_subject *subject, const vea_sizes *sizes
         return VEA_OK;
     vea_tensor length = whole->kv_lens;
     keep_index(&length, 0, batch);
-    return copy_to_host(&length, &part->kv_lens);
+    return vea_tensor_to(&length, length.dtype, host, &part->kv_lens);
 }
 
 static vea_status take_problem(const vea_subject *subject, const vea_sizes *sizes, vea_problem *part) {
