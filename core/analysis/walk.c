@@ -4,14 +4,9 @@
 
 #include "fail.h"
 
-/* An odd number of cache lines, so that a column of the tile spreads over the cache. */
-static int64_t tile_stride(const vea_head *head) {
-    return (vea_pieces(head->sizes.head_dim, 8) | 1) * 8;
-}
-
 size_t vea_walk_bytes(const vea_head *head, int32_t tile_keys) {
     const size_t per_row = 2 * (size_t)head->sizes.head_dim + tile_keys;
-    return (VEA_WALK_ROWS * per_row + tile_keys * tile_stride(head)) * sizeof(double);
+    return (VEA_WALK_ROWS * per_row + tile_keys * vea_tile_stride(head->sizes.head_dim)) * sizeof(double);
 }
 
 void vea_walk_start(vea_walk *walk, const vea_head *head, vea_range rows, int64_t task, int32_t tile_keys,
@@ -22,7 +17,7 @@ void vea_walk_start(vea_walk *walk, const vea_head *head, vea_range rows, int64_
                        .rows = vea_smaller(VEA_WALK_ROWS, rows.to - first_row),
                        .tile_keys = tile_keys,
                        .tile = scratch,
-                       .tile_stride = tile_stride(head)};
+                       .tile_stride = vea_tile_stride(head->sizes.head_dim)};
     walk->panel_count = (int32_t)vea_pieces(walk->rows, VEA_PANEL_ROWS);
     memset(scratch, 0, vea_walk_bytes(head, tile_keys));
     vea_panel_line *lines = (vea_panel_line *)(walk->tile + tile_keys * walk->tile_stride);

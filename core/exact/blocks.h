@@ -7,10 +7,17 @@
 #include <string.h>
 
 #include "cpu/paths.h"
+#include "cpu/tasks.h"
 
 enum { VEA_PANEL_ROWS = 16 };
 
 typedef double vea_panel_line[VEA_PANEL_ROWS];
+
+/* The doubles from one key to the next in a tile of K or V: an odd number of cache lines, so that a column
+ * does not crowd into a few cache sets. */
+static inline int64_t vea_tile_stride(int32_t head_dim) {
+    return (vea_pieces(head_dim, 8) | 1) * 8;
+}
 
 /* result[n][row] = result[n][row] * keep[row] + the sum over i of panel[i][row] * matrix(n, i).
  * The terms are added in order, each by a fused multiply-add, so every path gives the same bits. */

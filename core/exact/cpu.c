@@ -192,7 +192,6 @@ vea_status vea_exact_on_cpu(const vea_problem *problem, const vea_sizes *sizes, 
            heads * vea_pieces(rows, job.block_rows) < (int64_t)TASKS_PER_THREAD * vea_cpu_threads())
         job.block_rows /= 2;
     job.blocks_per_head = vea_pieces(rows, job.block_rows);
-    /* An odd number of cache lines, so that a column of the tile does not crowd into a few cache sets. */
-    job.tile_stride = (vea_pieces(sizes->head_dim, 8) | 1) * 8;
+    job.tile_stride = vea_tile_stride(sizes->head_dim);
     return vea_run_tasks(run_block, &job, heads * job.blocks_per_head, scratch_bytes(&job));
 }
