@@ -1,6 +1,5 @@
 #include "attention/capture.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "attention/views.h"
@@ -70,14 +69,11 @@ static vea_status new_checkpoint(vea_checkpoint which, const vea_staged *staged,
     const vea_device device = staged->parts[VEA_STAGED_Q].device;
     const vea_status status =
         vea_tensor_new(kinds[which].dtype, device, kinds[which].rank, kinds[which].shape, tensor);
-    if (status != VEA_OK) {
-        char cause[256];
-        (void)snprintf(cause, sizeof cause, "%s", vea_last_error());
+    if (status != VEA_OK)
         return vea_fail(status,
                         "cannot capture '%s': %s. Select less: capture = { names = {...}, head = h, rows = "
                         "{from, to}, tiles = {from, to} }",
-                        vea_checkpoint_name(which), cause);
-    }
+                        vea_checkpoint_name(which), vea_last_error());
     const size_t bytes = (size_t)(vea_tensor_count(tensor) * vea_dtype_size(tensor->dtype));
     if (device.kind != VEA_CPU)
         return vea_gpu_fill(device.index, tensor->data, NOT_VISITED, bytes);

@@ -30,10 +30,8 @@ vea_status vea_file_refuse(const vea_file *file, const char *format, ...) {
 
 vea_status vea_file_allocate(vea_file *file, size_t bytes, void **memory) {
     allocation *fresh = calloc(1, sizeof *fresh + bytes);
-    if (!fresh) {
-        vea_fail(VEA_OUT_OF_MEMORY, "%s: no memory for %zu bytes of its header", file->path, bytes);
-        return VEA_OUT_OF_MEMORY;
-    }
+    if (!fresh)
+        return vea_fail(VEA_OUT_OF_MEMORY, "%s: no memory for %zu bytes of its header", file->path, bytes);
     fresh->next = file->allocations;
     file->allocations = fresh;
     *memory = fresh->memory;
