@@ -8,6 +8,7 @@ local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local json = require "vea.base.json"
 local scratch = require "tests.support.scratch"
+local shapes = require "vea.tensors.shapes"
 local vea = require "vea"
 
 local MOST_ELEMENTS = 2 ^ 16
@@ -55,11 +56,7 @@ end
 local function write_described(path, text)
     local described, named, metadata = json.decode(text), {}, {}
     for name, form in pairs(described.tensors) do
-        local count = 1
-        for _, size in ipairs(form.shape) do
-            count = count * size
-        end
-        assert(count <= MOST_ELEMENTS)
+        assert(shapes.count(form.shape) <= MOST_ELEMENTS)
         named[name] = vea.zeros(form.shape, { dtype = form.dtype }):fill(tonumber(form.fill) or 1)
     end
     for key, value in pairs(described.metadata) do

@@ -84,7 +84,8 @@ function M.run(args)
     local variants, bench = require "vea.attention.variants", require("vea.attention.bench").bench
     local named, rows, status = {}, {}, 0
     for index, word in ipairs(args.variant) do
-        named[index] = word:lower():find "%.cu$" and require("vea.kernels.compile").kernel(word) or word
+        local is_source = require("vea.base.paths").extension(word) == "cu"
+        named[index] = is_source and require("vea.kernels.compile").kernel(word) or word
     end
     local gpu = variants.gpus()[variants.gpu_ordinal("cuda", "vea bench") + 1]
     for _, entry in ipairs(problems_of(args)) do

@@ -6,6 +6,7 @@ local compare = require "vea.judge.compare"
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
+local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
 local selection = require "vea.attention.selection"
 local subject = require "vea.attention.subject"
@@ -123,8 +124,8 @@ function M.of_run(run, given)
         return tensor:slice(0, batch, batch + 1):slice(1, head, head + 1)
     end
     local function measure(got, want)
-        local head_axis = run.inputs.layout == "bnhd" and 2 or 1
-        return compare.compare(got:transpose(1, head_axis), want:transpose(1, head_axis))
+        local layout = run.inputs.layout
+        return compare.compare(fields.by_head(got, layout), fields.by_head(want, layout))
     end
 
     local truth = arithmetics.truth(run, part)
