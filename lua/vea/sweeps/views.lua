@@ -64,13 +64,17 @@ end
 ---@param results vea.Results
 ---@param line_count integer
 function M.check_fullness(results, line_count)
+    local cells = line_count * #results.columns
+    if cells <= SMALL_TABLE_CELLS then
+        return
+    end
     local values = 0
     for _, row in ipairs(results) do
         for _ in pairs(row) do
             values = values + 1
         end
     end
-    if line_count * #results.columns > math.max(SMALL_TABLE_CELLS, CELLS_PER_VALUE * values) then
+    if cells > CELLS_PER_VALUE * values then
         errors.raise(
             "a table of %d rows and %d columns would be over 99%% blank: select columns, or save JSON",
             line_count,
