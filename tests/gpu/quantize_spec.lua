@@ -4,15 +4,13 @@ local needs = require "tests.support.needs"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
-local TENSORS = { "q", "k", "v", "q_scale", "k_scale", "v_scale", "v_mean", "lse_offset" }
 local SHAPES = tonumber(os.getenv "VEA_TEST_SHAPES") or 200
 
 local function expect_same_inputs(got, want, label)
-    for _, name in ipairs(TENSORS) do
-        assert.equal(want[name] == nil, got[name] == nil, name)
-        if want[name] then
+    bits.expect_same_inputs(got, want, label)
+    for _, name in ipairs(bits.input_tensors) do
+        if got[name] then
             assert.equal("cuda", got[name].device)
-            bits.expect_same(got[name], want[name], label .. ": " .. name)
         end
     end
 end

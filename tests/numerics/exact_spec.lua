@@ -1,7 +1,6 @@
 local bits = require "tests.support.bits"
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
-local needs = require "tests.support.needs"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
@@ -53,28 +52,20 @@ local function textbook(problem)
 end
 
 describe("problem:exact", function()
-    for _, device in ipairs { "cpu", "cuda" } do
-        it(
-            "is the definition of attention, on " .. (device == "cuda" and "the GPU #gpu" or "the CPU"),
-            function()
-                if device == "cuda" then
-                    needs.gpu()
-                end
-                local draw = draws.new(1)
-                for _ = 1, 25 do
-                    local problem =
-                        vea.generate(draws.problem_options(draw, { q_len = 80, kv_len = 150, head_dim = 21 }))
-                    local exact, out, lse = problem:exact { device = device }, textbook(problem)
-                    assert.same(
-                        { "f64", "cpu", problem.q.shape },
-                        { exact.out.dtype, exact.out.device, exact.out.shape }
-                    )
-                    vea.expect(by_head(exact.out, problem), out, { max_abs = 1e-12 })
-                    vea.expect(exact.lse, lse, { max_abs = 1e-12 })
-                end
-            end
-        )
-    end
+    devices.on_both(it, "is the definition of attention", nil, function(device)
+        local draw = draws.new(1)
+        for _ = 1, 25 do
+            local problem =
+                vea.generate(draws.problem_options(draw, { q_len = 80, kv_len = 150, head_dim = 21 }))
+            local exact, out, lse = problem:exact { device = device }, textbook(problem)
+            assert.same(
+                { "f64", "cpu", problem.q.shape },
+                { exact.out.dtype, exact.out.device, exact.out.shape }
+            )
+            vea.expect(by_head(exact.out, problem), out, { max_abs = 1e-12 })
+            vea.expect(exact.lse, lse, { max_abs = 1e-12 })
+        end
+    end)
 
     it("holds where logits are far too large to exponentiate", function()
         local problem = vea.generate { q_len = 20, kv_len = 200, head_dim = 8, scale = 1e5 }

@@ -5,7 +5,6 @@ local ffi = require "ffi"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
-local FIELDS = { "q", "k", "v", "q_scale", "k_scale", "v_scale", "v_mean", "lse_offset" }
 local BUILT_IN = vea.variants()
 
 -- The quantizers as docs/numerics.md states them, on Lua arrays of one head's rows.
@@ -129,14 +128,6 @@ local function random_settings(draw, variant)
     }
 end
 
-local function expect_same_inputs(got, want)
-    for _, name in ipairs(FIELDS) do
-        if got[name] or want[name] then
-            bits.expect_same(got[name], want[name], name)
-        end
-    end
-end
-
 describe("problem:quantize", function()
     it("has the prototype's defaults and groups for reference and pipelined", function()
         for _, variant in ipairs { "reference", "pipelined" } do
@@ -187,7 +178,7 @@ describe("problem:quantize", function()
             local whole = problem:quantize(variant, settings)
             local alone = vea.problem { q = last(problem.q), k = last(problem.k), v = last(problem.v) }
             alone = alone:quantize(variant, settings)
-            for _, name in ipairs(FIELDS) do
+            for _, name in ipairs(bits.input_tensors) do
                 bits.expect_same(last(whole[name]), alone[name], name)
             end
         end)
@@ -212,9 +203,10 @@ describe("problem:quantize", function()
                 local function quantize()
                     return vea.generate(made):quantize(variant, settings)
                 end
-                expect_same_inputs(
+                bits.expect_same_inputs(
                     devices.with_cpu({ path = path, threads = draw(1, 5) }, quantize),
-                    devices.with_cpu({ path = "plain", threads = 1 }, quantize)
+                    devices.with_cpu({ path = "plain", threads = 1 }, quantize),
+                    path
                 )
             end
         end)

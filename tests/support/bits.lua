@@ -51,4 +51,17 @@ function M.expect_same(got, want, label)
     end
 end
 
+M.input_tensors = { "q", "k", "v", "q_scale", "k_scale", "v_scale", "v_mean", "lse_offset" }
+
+--- Raises unless two sets of quantized inputs have the same tensors, with the same bits.
+function M.expect_same_inputs(got, want, label)
+    for _, name in ipairs(M.input_tensors) do
+        local place = label .. ": " .. name
+        assert((got[name] == nil) == (want[name] == nil), place .. " is on one side only")
+        if want[name] then
+            M.expect_same(got[name], want[name], place)
+        end
+    end
+end
+
 return M
