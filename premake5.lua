@@ -9,6 +9,16 @@ local cuda = _OPTIONS.cuda
 local build = _OPTIONS.sanitize and "build/sanitize" or "build"
 local root_from_build = _OPTIONS.sanitize and "../.." or ".."
 
+--- The folders that nvcc itself gives as `-I` or `-L`, each behind `flag`. Toolkits differ in their layout.
+local function toolkit_folders(variable, flag)
+    local nvcc = io.popen(('"%s/bin/nvcc" --dryrun -x cu -E /dev/null 2>&1'):format(cuda))
+    local printed = nvcc:read("*a")
+    nvcc:close()
+    local line = printed:match("#%$ " .. variable .. "=([^\n]*)")
+    assert(line or printed:find("#%$ "), "nvcc does not tell its paths: " .. printed)
+    return ((" " .. (line or "")):gsub('(%s)("?)%-[IL]', "%1" .. flag .. "%2"))
+end
+
 local new_workspace = workspace or solution
 new_workspace "vea"
 configurations { "release" }
@@ -34,7 +44,7 @@ if _OPTIONS.sanitize then
 end
 if cuda then
     defines { "VEA_WITH_CUDA" }
-    buildoptions { "-isystem " .. cuda .. "/include" }
+    buildoptions { toolkit_folders("INCLUDES", "-isystem") }
 end
 
 local function new_project(name, project_kind, sources)
@@ -82,7 +92,7 @@ local function link_whole(names)
     local whole = "archives/lib" .. table.concat(names, ".a archives/lib") .. ".a"
     linkoptions { "-Wl,--whole-archive " .. whole .. " -Wl,--no-whole-archive" }
     if cuda then
-        linkoptions { "-L" .. cuda .. "/lib64 -L" .. cuda .. "/lib -lcudart_static" }
+        linkoptions { toolkit_folders("LIBRARIES", "-L"), "-lcudart_static" }
     end
 end
 

@@ -11,7 +11,7 @@ local TOOLS = {
     nvcc = 'echo "Cuda compilation tools, release ${NVCC_VERSION:-13.0}, V13.0.88"',
     premake4 = 'echo "premake4 $*" >>"$LOG"',
     sudo = 'echo sudo >>"$LOG"; exec "$@"',
-    make = [[echo "make${LUA_CPATH:-}" >>"$LOG"; echo noise; sleep "${MAKE_SECONDS:-0}"
+    make = [[echo "make${LUA_CPATH:-}${CC:-}${LDFLAGS:-}" >>"$LOG"; echo noise; sleep "${MAKE_SECONDS:-0}"
         [ -z "${MAKE_FAILS:-}" ] || exit 2
         cp /bin/echo build/vea.new; mv build/vea.new build/vea; touch build/libvea.so]],
 }
@@ -24,7 +24,9 @@ describe("the launcher", function()
         env = require("vea.base.options").merge({
             PATH = root .. "/bin:" .. os.getenv("PATH"),
             LOG = root .. "/log",
+            CC = false,
             CUDA_HOME = false,
+            LDFLAGS = false,
             VEA_CUDA = false,
             VEA_NO_BUILD = false,
             VEA_PREMAKE = false,
@@ -90,6 +92,20 @@ describe("the launcher", function()
         assert.matches("\nmake\n$", (select(2, launch("./vea", { LUA_CPATH = "/elsewhere/?.so" }))))
     end)
 
+    it("builds with the user's compiler, unless that is conda's", function()
+        local function tools_with(compiler)
+            return select(2, launch("rm -f build/built; ./vea", { CC = compiler, LDFLAGS = " -L/own" }))
+        end
+        assert.matches("makeclang -L/own\n", tools_with("clang"), 1, true)
+        assert.equal("make/usr/bin/gcc\n", tools_with("/env/bin/x86_64-conda-linux-gnu-cc"))
+    end)
+
+    it("compiles the kernels again for another toolkit, and only then", function()
+        launch("./vea; mkdir -p build/kernels other/bin; cp bin/nvcc other/bin")
+        assert.equal(0, launch("VEA_CUDA=0 ./vea && ./vea && test -d build/kernels").status)
+        assert.equal(0, launch("CUDA_HOME=other ./vea && test ! -d build/kernels").status)
+    end)
+
     it("never runs an old program after a failed build, but under VEA_NO_BUILD", function()
         launch("./vea; sleep 0.02; touch lua/a.lua")
         for _ = 1, 2 do
@@ -104,5 +120,20 @@ describe("the launcher", function()
         local result, tools = launch("./vea x & ./vea x & ./vea x; wait", { MAKE_SECONDS = "0.2" })
         assert.equal("x\nx\nx\n", result.stdout)
         assert.equal(1, select(2, tools:gsub("\nmake\n", "")))
+    end)
+end)
+
+describe("premake5.lua", function()
+    it("takes the toolkit's folders from nvcc", function()
+        needs.program("premake4")
+        local root = scratch.folder()
+        files.make_folder(root .. "/bin")
+        files.write_atomic(root .. "/premake5.lua", files.read("premake5.lua"))
+        files.write_atomic(root .. "/bin/nvcc", [[#!/bin/sh
+            echo '#$ INCLUDES="-I/a b/include"'; echo '#$ LIBRARIES= "-L/c/stubs" "-L/c"']])
+        local line = 'chmod +x bin/nvcc; premake4 --file=premake5.lua --cuda="$PWD" gmake; cat build/*.make'
+        local rules = program.shell(line, { folder = root }).stdout
+        assert.matches('-isystem"/a b/include"', rules, 1, true)
+        assert.matches('-L"/c/stubs" -L"/c" -lcudart_static', rules, 1, true)
     end)
 end)
