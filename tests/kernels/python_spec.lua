@@ -82,6 +82,12 @@ describe("a Python function", function()
             raises("it has no keyword `softcap`", told, { softcap = 3 })
         end)
 
+        it_calls("gets a whole scale or cap as a float, and counts as integers", function()
+            local problem = vea.generate { head_dim = 8, scale = 2, softcap = 30, window = { 3, 0 } }
+            local settings = { variant = vea.kernel(MISHAPS .. ":typed"), device = "cpu", splits = 2 }
+            vea.expect(vea.attention(problem, settings).out, 60)
+        end)
+
         it_calls("has a budget, a diagnosis and a saved run, and goes into a sweep", function()
             local problem, variant = vea.generate { head_dim = 64 }, vea.kernel(KERNELS)
             local run = vea.attention(problem, { variant = variant })

@@ -68,6 +68,11 @@ def one_buffer(q, k, v):
     return buffers.setdefault(q.shape, torch.empty_like(q)).copy_(sdpa(q, k, v))
 
 
+def typed(q, k, v, scale, softcap, window, splits):
+    assert [type(x) for x in (scale, softcap, *window, splits)] == [float, float, int, int, int]
+    return q * 0 + scale * softcap
+
+
 def tells(q, k, v, is_causal=None, scale=None, enable_gqa=None, attn_mask=None):
     """What it was given, in its first values."""
     out = q.new_zeros(q.shape, dtype=torch.float64)

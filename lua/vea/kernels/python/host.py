@@ -40,6 +40,7 @@ DTYPES = {
     "i32": "int32",
     "u8": "uint8",
 }
+FLOAT_KEYWORDS = ("scale", "softcap")  # Lua writes a whole number as JSON's integer
 BAND_ROWS = 256  # of NaN after each of Q, K and V, so that a read past the end shows
 FLUSH_BYTES = 256 << 20
 HEAD_START_CYCLES = 300_000
@@ -216,6 +217,7 @@ class Session:
         keywords: dict[str, Any] = {
             name: tuple(v) if isinstance(v, list) else v for name, v in request["keywords"].items()
         }
+        keywords |= {name: float(keywords[name]) for name in FLOAT_KEYWORDS if name in keywords}
         if "out_dtype" in keywords:
             keywords["out_dtype"] = getattr(torch, DTYPES[keywords["out_dtype"]])
         for entry in entries[3:]:
