@@ -1,5 +1,6 @@
 """Following a plan that `vea report --plan` wrote: a setting for each layer of one model."""
 
+import functools
 import hashlib
 import json
 import os
@@ -9,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import launch
 from .layers import Layer, Place, recorded_number
-from .library import find_variant, variants
+from .library import variants
 from .masks import is_capturing
-from .quantizer import Quantizer, to_options
+from .problem import Pattern, Problem, Request
+from .quantizer import Quantizer
 
 FORMAT, VERSION = "vea-plan", 1
 MOST_BYTES = 16 << 20
@@ -69,7 +72,16 @@ def _field(entry: Mapping[str, Any], name: str, kind: type, default: Any = None)
     value = entry.get(name, default)
     if value is not None and type(value) is not kind:
         raise ValueError(f"a layer's {name} must be of type {kind.__name__}, not {value!r:.40}")
+    if isinstance(value, str) and not value.isprintable():
+        raise ValueError(f"a layer's {name} must be printable, not {value!r:.40}")
     return value
+
+
+@functools.lru_cache
+def _try_out(variant: str, quantizer: Quantizer) -> None:
+    """The core checks options as it runs, and a model should not fail halfway."""
+    one = torch.ones(1, 1, 1, 1, dtype=torch.float32, device="cpu")
+    launch.run(Problem(one, one, one, Pattern()), Request(variant, quantizer))
 
 
 def _setting(entry: Any) -> Setting:
@@ -86,7 +98,10 @@ def _setting(entry: Any) -> Setting:
             raise ValueError(f"{module or name} has the unknown option {option!r:.40} = {value!r:.40}")
     quantizer = Quantizer(**options)
     if variant != PYTORCH:
-        to_options(quantizer, find_variant(variant, None))
+        try:
+            _try_out(variant, quantizer)
+        except (ValueError, NotImplementedError) as cause:
+            raise ValueError(f"in {module or name}, {cause}") from None
     model, identity = _field(entry, "model", str), _field(entry, "model_id", str)
     call, head_dim = _field(entry, "call", int) or 1, _field(entry, "head_dim", int)
     return Setting(name, module, model, identity, call, head_dim, variant, quantizer)

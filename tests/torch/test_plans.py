@@ -94,6 +94,9 @@ def test_a_wrong_plan_is_refused_before_the_model_runs(plan, tmp_path):
         ({"plan": plan | {"format": "vea-report"}}, "format"),
         ({"plan": changed(plan, variant="kernel.py")}, "unknown variant"),
         ({"plan": changed(plan, options={"spin": True})}, "unknown option 'spin'"),
+        ({"plan": changed(plan, options={"v_range": -1})}, "in layers.0, v_range is -1"),
+        ({"plan": changed(plan, variant="hopper_qk16", options={"q_clip": 0.5})}, "does not take q_clip"),
+        ({"plan": changed(plan, module="\x1b[2J")}, "module must be printable"),
         ({"plan": plan, "variant": "hopper"}, "give it alone"),
         ({"plan": plan, "quantizer": Quantizer(rotate=True)}, "give it alone"),
     ):
