@@ -80,12 +80,15 @@ def _stand_in(*args: Any, **kwargs: Any) -> Tensor:
     return offer_anywhere(Call(*args, **kwargs))
 
 
+def _path(source: str) -> str:
+    """From Dynamo's name for a module: L['self'].layers.0, or L['self']._modules['layers']._modules['0']."""
+    dotted = re.sub(r"\._modules\['([^']*)'\]", r".\1", source)
+    return re.sub(r"^\w+(\[[^]]*\])+\.?|_orig_mod\.?", "", dotted).rstrip(".")
+
+
 def _site(module_stack: dict[str, tuple[str, type]]) -> str:
-    """CLASS:PATH of the calling module, from Dynamo's names for modules, such as L['self'].layers.0."""
-    entries = [
-        (re.sub(r"^\w+(\[[^]]*\])+\.?|_orig_mod\.?", "", source).rstrip("."), kind)
-        for source, kind in module_stack.values()
-    ]
+    """CLASS:PATH of the calling module."""
+    entries = [(_path(source), kind) for source, kind in module_stack.values()]
     if not entries:
         return ""
     outermost_path, outermost = entries[0]

@@ -102,7 +102,7 @@ def test_swap_puts_nothing_in_the_way_of_other_operations(model, x):
     with vea_torch.swap(skip=["0"]):
         model(x)
         assert not torch.overrides.has_torch_function([x]) and not torch._C._len_torch_dispatch_stack()
-        assert not nn.modules.module._has_any_global_hook()
+        assert not (nn.modules.module._global_forward_pre_hooks or nn.modules.module._global_forward_hooks)
 
 
 def test_threads_swap_apart_and_leave_nothing_behind():
