@@ -132,7 +132,10 @@ def flux(diffusers):
     )
 
 
-@pytest.mark.parametrize("make", [pixart, qwen_image, hunyuan_video, flux])
+MAKERS = pixart, qwen_image, hunyuan_video, flux
+
+
+@pytest.mark.parametrize("make", MAKERS)
 def test_a_diffusion_model(make):
     model, latents, arguments, calls = make(pytest.importorskip("diffusers"))
     assert_takes_every_call(lambda: model.eval()(latents, **arguments).sample, calls)
@@ -147,3 +150,18 @@ def test_a_compiled_diffusion_model():
     with vea_torch.swap("hopper_qk16") as report:
         assert same_bits(model(latents, **arguments).sample, want)
     assert report.to_vea == calls
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("make", "backend"), [(flux, "inductor"), *((make, "aot_eager") for make in MAKERS)])
+def test_on_a_gpu_a_diffusion_model_stays_close_and_compiles_as_one_graph(make, backend):
+    with torch.device("cuda"):
+        model, latents, arguments, calls = make(pytest.importorskip("diffusers"))
+    model.eval().cuda()
+    want = assert_takes_every_call(lambda: model(latents, **arguments).sample, calls)
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend=backend)
+    with vea_torch.swap("hopper_qk16") as report:
+        got = model(latents, **arguments).sample
+    assert (report.to_vea, report.to_pytorch) == (calls, 0)
+    assert got.is_cuda and 0 < rel_l1(got, want) < BOUND
