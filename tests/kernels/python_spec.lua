@@ -119,6 +119,12 @@ describe("a Python function", function()
             end
         end)
 
+        it_calls("comes from a file with a BOM, CRLF and blank lines", function()
+            local source = "\239\187\191\r\ndef attention(q, k, v):\r\n\r\n    return q * 0 + 3\r\n"
+            local variant = vea.kernel(scratch.file("k.py", source))
+            vea.expect(vea.attention(vea.generate { q_len = 1 }, { variant = variant }).out, 3)
+        end)
+
         it_calls("gives one clear error for what is missing or malformed", function()
             raises("cannot read", vea.kernel, "no/such.py")
             raises("it has no function 'other' (it has attention, mishaps", vea.kernel, MISHAPS .. ":other")
@@ -128,6 +134,7 @@ describe("a Python function", function()
                 vea.kernel,
                 scratch.file("k.py", "import no_such")
             )
+            raises("k.py is UTF-16 text", vea.kernel, scratch.file("k.py", "\255\254#\0"))
             raises("SyntaxError", vea.kernel, scratch.file("k.py", "def attention("))
             raises("bits must be 4, 8 or 16", vea.kernel, MISHAPS, { bits = 7 })
             raises('unknown option "threads"', vea.kernel, MISHAPS, { threads = 32 })

@@ -29,6 +29,10 @@ describe("the command line", function()
         local wide = scratch.file("a.lua", "\255\254{\0")
         assert.matches("is UTF-16 text", program.run({ wide }).stderr, 1, true)
         assert.matches("is UTF-16 text", program.run({ "merge", wide }).stderr, 1, true)
+        for _, words in ipairs { { "-" }, {} } do
+            assert.equal("1\n", program.run(words, { input = "\239\187\191\r\n\r\nprint(1)\r\n" }).stdout)
+            assert.matches("input is UTF%-16", program.run(words, { input = "\255\254{\0" }).stderr)
+        end
     end)
 
     it("passes on a script's exit status", function()

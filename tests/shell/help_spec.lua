@@ -60,9 +60,10 @@ describe("help", function()
     end)
 
     it("reads the user's own comments", function()
-        local mine =
-            dofile(scratch.file("mine.lua", "--- Doubles.\nlocal function twice(x) end\nreturn twice"))
-        assert.equal("twice(x)\n\n  Doubles.", help.text(mine))
+        local source = "--- Doubles.\nlocal function twice(x) end\nreturn twice"
+        for _, saved in ipairs { source, "\239\187\191" .. source:gsub("\n", "\r\n") } do
+            assert.equal("twice(x)\n\n  Doubles.", help.text(dofile(scratch.file("mine.lua", saved))))
+        end
         assert.matches("no documentation", help.text(string.rep))
     end)
 

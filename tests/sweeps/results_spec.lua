@@ -29,7 +29,14 @@ describe("a sweep's results", function()
             local clean = saved(sample(), name)
             local edited = "\239\187\191\r\n" .. files.read(clean):gsub("\n", "\r\n  \r\n")
             assert.equal(vea.load_results(clean):text(), vea.load_results(scratch.file(name, edited)):text())
+            local joined = program.run { "merge", scratch.file(name, edited .. edited) }
+            assert.equal(sample():text() .. "\n", joined.stdout, joined.stderr)
         end
+    end)
+
+    it("name the place where an edit broke their JSON", function()
+        local edited = files.read(saved(sample(), "a.json")):gsub("\n%]}", ",\n]}")
+        raises("it is not JSON (unexpected token near ']'", vea.load_results, scratch.file("a.json", edited))
     end)
 
     it("that `cat` joined are named as such, and merged", function()

@@ -54,16 +54,17 @@ def folder(tmp_path):
     return tmp_path
 
 
-def test_record_py_takes_a_text_with_a_bom_and_pads_a_batch_on_the_left(run, folder):
+def test_record_py_takes_a_text_with_a_bom_and_crlf_and_pads_a_batch_on_the_left(run, folder):
     path = folder / "out.safetensors"
 
-    def recorded(encoding, *flags):
-        (folder / "text").write_text("some words, " * 9, encoding=encoding)
+    def recorded(encoding, *flags, newline="\n"):
+        (folder / "text").write_text("some words,\n" * 9, encoding=encoding, newline=newline)
         run("record.py", "--model", folder, "--text", folder / "text", "--tokens", "50", "-o", path, *flags)
         return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
     plain = recorded("utf-8")["layers.1.v"]
-    assert plain.shape == (1, 2, 50, 32) and torch.equal(recorded("utf-8-sig")["layers.1.v"], plain)
+    marked = recorded("utf-8-sig", newline="\r\n")["layers.1.v"]
+    assert plain.shape == (1, 2, 50, 32) and torch.equal(marked, plain)
     padded = recorded("utf-8", "--batch", "2")
     assert padded["layers.0.mask"][:, 0, -1].tolist() == [[True] * 50, [False] * 25 + [True] * 25]
     assert torch.allclose(padded["layers.1.v"][1, :, 25:], plain[0, :, :25], atol=0.05)

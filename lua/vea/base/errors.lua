@@ -52,15 +52,6 @@ function M.usage(format, ...)
     throw("usage", "", format, ...)
 end
 
---- Raises for a file's text if that is as Windows PowerShell's `>` saves it.
----@param start string
----@param path string
-function M.refuse_utf16(start, path)
-    if start:find("^\255\254") or start:find("^\254\255") then
-        M.raise("%s is UTF-16 text: save it as UTF-8", path)
-    end
-end
-
 --- Which of the calls above raised a caught error: nil if neither, in which case a traceback will help.
 ---@param caught any
 ---@return "error"|"usage"|nil

@@ -2,6 +2,7 @@
 
 local checkpoints = require "vea.attention.checkpoints"
 local core = require "vea.base.core"
+local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local files = require "vea.base.files"
@@ -64,7 +65,7 @@ local function stated_options(path)
         stated[name] = tonumber(value) or value
         return ""
     end
-    local source = files.read(path):gsub("^\239\187\191", "")
+    local source = encoding.unmarked(files.read(path), path)
     for line in ("\n" .. source):gmatch("\n[ \t]*//[ \t]*vea[ \t]*:([^\n]*)") do
         local rest = line:gsub('([%w_]+)%s*=%s*"([^"]*)"', take):gsub("([%w_]+)%s*=%s*([%w_]+)", take)
         if rest:find("[^%s,]") then

@@ -1,6 +1,7 @@
 --- Reads the `---` comment above a function from its source.
 
 local arity = require "vea.base.arity"
+local encoding = require "vea.base.encoding"
 local resources = require "vea.base.resources"
 
 local M = {}
@@ -16,7 +17,7 @@ local function source_text(path)
     local text = resources.read(path)
     local file = not text and io.open(path, "rb")
     if file then
-        text = file:read("*a")
+        text = encoding.unmarked(file:read("*a") or "", path)
         file:close()
     end
     return text
@@ -29,7 +30,7 @@ function M.read(subject)
     local info = debug.getinfo(arity.unguarded(subject), "S")
     local text = info.source:find("^@") and source_text(info.source:sub(2))
     local lines = {}
-    for line in ((text or "") .. "\n"):gmatch("[ \t]*([^\n]*)\n") do
+    for line in ((text or "") .. "\n"):gmatch("[ \t]*([^\r\n]*)\r?\n") do
         lines[#lines + 1] = line
     end
     local header = text and lines[info.linedefined]

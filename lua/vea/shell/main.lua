@@ -1,6 +1,7 @@
 --- The command line: a command, a script, a string of code or the REPL.
 
 local chunks = require "vea.shell.chunks"
+local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local failure = require "vea.shell.failure"
 
@@ -70,7 +71,7 @@ end
 ---@return string
 local function read_script(path)
     if path == "-" then
-        return io.stdin:read("*a")
+        return encoding.unmarked(io.stdin:read("*a"), "the standard input")
     end
     local file, problem = io.open(path, "rb")
     if not file and path:find("^experiments/") then
@@ -86,8 +87,7 @@ local function read_script(path)
         file:close()
         problem = problem and path .. ": " .. problem
     end
-    errors.refuse_utf16(text or "", path)
-    return text or errors.raise("cannot read the script %s", problem)
+    return encoding.unmarked(text or errors.raise("cannot read the script %s", problem), path)
 end
 
 --- The flags before the script's name.

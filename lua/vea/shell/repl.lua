@@ -1,6 +1,7 @@
 --- The read-evaluate-print loop, on a terminal or a pipe.
 
 local chunks = require "vea.shell.chunks"
+local encoding = require "vea.base.encoding"
 local failure = require "vea.shell.failure"
 local help = require "vea.shell.help"
 local interrupt = require "vea.base.interrupt"
@@ -115,7 +116,8 @@ end
 function M.run()
     if not terminal.columns("stdin") then
         return loop(function()
-            return io.stdin:read("*l")
+            local line = io.stdin:read("*l")
+            return line and encoding.unmarked(line, "the standard input")
         end)
     elseif not terminal.columns("stdout") then
         return loop(function(prompt)

@@ -1,6 +1,7 @@
 --- The stored form of a sweep: a header with the plan, and the rows. In JSON Lines each is a line; in JSON
 --- the header has the rows as a field.
 
+local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local json = require "vea.base.json"
@@ -13,7 +14,6 @@ local M = {}
 local FORMAT, VERSION = "vea-sweep", 1
 local MOST_BYTES = 1e9
 local NOT_A_SWEEP = "%s does not hold a sweep's results, as --results and --json write them"
-local BOM = "\239\187\191"
 local HEADER_START, HEADER_MARK = '{"axes":[', '"format":"' .. FORMAT .. '"'
 local NONFINITE = { nan = 0 / 0, inf = math.huge, ["-inf"] = -math.huge }
 
@@ -156,15 +156,14 @@ end
 ---@return string
 function M.read(path)
     local source = files.read(path, function(start, size)
-        errors.refuse_utf16(start, path)
-        if start ~= "" and not start:gsub("^" .. BOM, ""):find("^%s*{") then
+        if start ~= "" and not encoding.unmarked(start, path):find("^%s*{") then
             errors.raise(NOT_A_SWEEP, path)
         elseif size > MOST_BYTES then
             local message = "%s has %.0f bytes, and the limit for a sweep's results is %.0f"
             errors.raise(message, path, size, MOST_BYTES)
         end
     end)
-    return (source:gsub("^" .. BOM, ""))
+    return encoding.unmarked(source, path)
 end
 
 --- The texts of the files that `cat` joined into this one. An empty file, which a shard leaves if it is
@@ -178,7 +177,7 @@ function M.parts(source)
         local following = source:find(HEADER_START, start + 1, true)
         if source:sub(start, following or -1):find(HEADER_MARK, 1, true) then
             if seen then
-                parts[#parts + 1], from = source:sub(from, start - 1):gsub(BOM .. "$", ""), start
+                parts[#parts + 1], from = source:sub(from, start - 1):gsub(encoding.BOM .. "%s*$", ""), start
             end
             seen = true
         end
@@ -201,9 +200,12 @@ function M.decode(source, path)
         )
     end
     local first_line, rest = source:match("^%s*([^\n]*)\n?(.*)$")
-    local header = json.decode(first_line)
+    local header, problem = json.decode(first_line)
     if header == nil then
-        header, rest = json.decode(source), ""
+        rest, header, problem = "", json.decode(source)
+    end
+    if header == nil and source:find('"' .. FORMAT .. '"', 1, true) then
+        errors.raise("%s is damaged: it is not JSON (%s)", path, problem)
     end
     local plan, entries = decode_header(header, path), header.rows or {}
     if type(entries) ~= "table" or next(entries) and not entries[1] then

@@ -68,7 +68,7 @@ def one_buffer(q, k, v):
     return buffers.setdefault(q.shape, torch.empty_like(q)).copy_(sdpa(q, k, v))
 
 
-def typed(q, k, v, scale, softcap, window, splits):
+def typed(q, k, v, scale=None, softcap=None, window=(), splits=None):
     assert [type(x) for x in (scale, softcap, *window, splits)] == [float, float, int, int, int]
     return q * 0 + scale * softcap
 

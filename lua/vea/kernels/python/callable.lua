@@ -1,5 +1,6 @@
 --- A Python function as a variant.
 
+local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local keywords = require "vea.kernels.python.keywords"
@@ -226,7 +227,7 @@ function M.kernel(word, given)
     local settings, path, function_name = options.check(given, M.schema, CALLER), M.parse(word)
     ---@cast path -nil
     if not link.is_borrowed then
-        files.read(path)
+        encoding.unmarked(files.read(path), path)
     end
     if settings.like then
         variants.find(settings.like)
