@@ -88,7 +88,7 @@ describe("the manual:", function()
                     kept[#kept + 1] = not skipping and block or nil
                 end
                 if not has_steps then
-                    needs.skip("all of them need something that is missing")
+                    needs.skip("needs " .. skipping)
                 end
                 examples.run(kept, page)
             end)

@@ -23,6 +23,7 @@ end
 
 describe("experiments/", function()
     it("compare_variants.lua measures every variant, and finds that they agree", function()
+        needs.plain_build()
         local row, printed = sweep("compare_variants")
         for _, input in ipairs { "normal", "sink", "layers.14" } do
             local reference = row { input = input, variant = "reference" }
@@ -46,6 +47,7 @@ describe("experiments/", function()
     end)
 
     it("fp16_overflow.lua overflows just above the default range, and never with FP32 sums", function()
+        needs.plain_build()
         local row, printed = sweep("fp16_overflow")
         assert.equal(0, row({ input = "uniform", variant = "pipelined", v_range = 2.25 }).nonfinite)
         assert.is_true(row({ input = "uniform", variant = "pipelined", v_range = 2.5 }).nonfinite > 0)
@@ -54,6 +56,7 @@ describe("experiments/", function()
     end)
 
     it("long_context.lua shows the probability that pipelined loses behind a sink", function()
+        needs.plain_build()
         local row = sweep("long_context", "--longest", "65536")
         local pipelined = row { kind = "sink", keys = 65536, variant = "pipelined" }
         local hopper = row { kind = "sink", keys = 65536, variant = "hopper" }
@@ -73,6 +76,7 @@ describe("experiments/", function()
     end)
 
     it("smoothing.lua shows that each setting moves its own stage", function()
+        needs.plain_build()
         local row = sweep("smoothing")
         local function at(smooth, granularity)
             return row { input = "layers.14", smooth = smooth, granularity = granularity }

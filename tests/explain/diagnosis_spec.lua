@@ -1,6 +1,7 @@
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
 local hard_cases = require "vea.hard_cases"
+local needs = require "tests.support.needs"
 local options = require "vea.base.options"
 local vea = require "vea"
 
@@ -28,6 +29,7 @@ for _, variant in ipairs { "pipelined", "hopper", "hopper_qk16" } do
                     ("is %s for %s"):format(code or "empty", case.name),
                     variant,
                     function(device)
+                        needs.plain_build_if_long(case)
                         local settings = options.merge(
                             { variant = variant, device = device, only = { rows = { 0, 16 } } },
                             case.options or {}

@@ -76,11 +76,14 @@ describe("vea.kernel", function()
     end)
 
     it("compiles what `vea new` writes, with a copy of the program, and with no spills", function()
+        needs.plain_build()
         local folder = workplace()
         process.output { "cp", program.path, folder .. "/copy" }
         local line = [[./copy new mine &&
             ./copy -e 'print(vea.kernel("mine.cu", { flags = { "-Xptxas", "-v" } }))']]
-        local result = program.shell(line, { folder = folder, env = { VEA_CACHE = "cache" } })
+        -- With no GPU in sight it is compiled for Hopper. Builds for the others may spill.
+        local env = { VEA_CACHE = "cache", CUDA_VISIBLE_DEVICES = "" }
+        local result = program.shell(line, { folder = folder, env = env })
         assert(result.stdout:find("\nmine\n$"), result.stderr)
         assert.matches(" 0 bytes spill stores", result.stderr, 1, true)
     end)

@@ -33,6 +33,7 @@ describe("hard case", function()
     for _, case in ipairs(hard_cases.cases) do
         for _, variant in ipairs(BUILT_IN) do
             devices.on_both(it, ("%s: %s"):format(case.name, variant), variant, function(device)
+                needs.plain_build_if_long(case)
                 local _, verdict = hard_cases.judge(case, variant, { device = device })
                 if verdict == "unsupported" then
                     local problem = case.build()

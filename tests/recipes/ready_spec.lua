@@ -37,6 +37,7 @@ describe("the ready recipes", function()
     end)
 
     it("give FlashAttention-3's published errors within 30%", function()
+        needs.plain_build()
         local printed = experiment("fa3_errors", "--rows", "2048", "--heads", "1", "--plot", "a.svg")
         assert.matches("4 of 4 are within 30%%", printed)
     end)

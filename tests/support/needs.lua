@@ -55,11 +55,18 @@ function M.proc()
 end
 
 --- For tests of time or memory, which are read from /proc, and which the sanitizers distort. ASan also
---- cannot start under `ulimit -v`.
+--- cannot start under `ulimit -v`. And for slow tests that show it no C which a quicker one does not.
 function M.plain_build()
     M.proc()
     if M.sanitized then
         M.skip("needs a build without sanitizers")
+    end
+end
+
+--- The longest hard cases have shorter twins, which serve the sanitizers.
+function M.plain_build_if_long(case)
+    if tonumber(case.name:match("(%d+) keys") or 0) >= 65536 then
+        M.plain_build()
     end
 end
 

@@ -22,6 +22,7 @@ describe(SCRIPT, function()
     end)
 
     it("runs generated inputs and the real sample, and shows where FP16 overflows", function()
+        needs.plain_build()
         local result = sweep("--device", "cpu", "--json", "a.json", "--csv", "a.csv", "--plot", "a.svg")
         assert.same({ 0, "" }, { result.status, result.stderr })
         assert.matches("normal +outliers .* layers%.29\n", result.stdout)

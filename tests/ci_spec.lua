@@ -1,0 +1,63 @@
+local files = require "vea.base.files"
+local needs = require "tests.support.needs"
+local process = require "vea.base.process"
+local program = require "tests.support.program"
+local scratch = require "tests.support.scratch"
+
+local SPEC = 'it("skips", function() require("tests.support.needs").skip(%q) end)'
+
+local function spec_log(reason)
+    return program.run({ "test", scratch.file("a_spec.lua", SPEC:format(reason)) }).stdout
+end
+
+local function pytest_log(reason, source)
+    local path = scratch.file("test_a.py", "import pytest\n" .. source:format(reason))
+    return process.run({ "python3", "-m", "pytest", "-q", "-rfEs", path }).stdout
+end
+
+describe("CI's list of skips", function()
+    local function assert_judges(log_of, ...)
+        needs.plain_build()
+        for reason, status in pairs { ["needs a GPU"] = 0, ["needs a GPU or a nap"] = 1 } do
+            local result = process.run { ".ci/check-skips", scratch.file("log", log_of(reason, ...)) }
+            assert.equal(status, result.status, result.stderr)
+            assert.equal(status == 1, result.stdout:find(reason, 1, true) ~= nil)
+        end
+    end
+
+    it("passes a spec's listed reason, and names any other", function()
+        assert_judges(spec_log)
+    end)
+
+    it("does the same for a test of pytest, and for a whole module", function()
+        needs.python("pytest")
+        assert_judges(pytest_log, "def test_a(): pytest.skip(%q)")
+        assert_judges(pytest_log, "pytestmark = pytest.mark.skip(%q)\ndef test_a(): pass")
+        assert_judges(pytest_log, "pytest.importorskip('no_such', reason=%q)")
+    end)
+end)
+
+describe(".ci/run", function()
+    --- Runs it with stand-ins for its steps, which print a file of their name, and fail if it says so.
+    local function run(outputs)
+        needs.plain_build()
+        local root, steps = scratch.folder(), "vea .ci/lint .ci/install-tools tests/fuzz/replay bin/python3"
+        local step = '#!/bin/sh\ncat "out.${0##*/}"; ! grep -qs fails "out.${0##*/}"\n'
+        files.write_atomic(root .. "/step", step)
+        for name, text in pairs(outputs) do
+            files.write_atomic(root .. "/out." .. name, text .. "\n")
+        end
+        local line = [[cp -r .ci "$ROOT"; cd "$ROOT"; mkdir -p bin tests/fuzz
+            for step in $STEPS; do install step $step; done; PATH=$PWD/bin:$PATH .ci/run]]
+        local result = program.shell(line, { env = { ROOT = root, STEPS = steps } })
+        return { result.status, result.stdout:match("\n(failed: .*)\n$") }
+    end
+
+    it("fails for a step that fails, and for a skip that is not listed", function()
+        assert.same({ 0 }, run { vea = "skipped 2: needs slurm" })
+        assert.same({ 1, "failed: linters and type checkers" }, run { lint = "fails" })
+        assert.same({ 1, "failed: fuzz corpus" }, run { replay = "fails" })
+        assert.same({ 1, "failed: skips" }, run { vea = "skipped 2: needs tmux on the PATH" })
+        assert.same({ 1, "failed: skips" }, run { python3 = "SKIPPED [1] a.py:3: needs nvcc" })
+    end)
+end)
