@@ -25,17 +25,11 @@ local PROBES = {
     triton = function()
         return succeeds("python3", "-c", HAS_MODULES, "triton")
     end,
-    numpy = function()
-        return succeeds("python3", "-c", HAS_MODULES, "numpy")
-    end,
     model = function()
         return succeeds("python3", "-c", HAS_MODEL)
     end,
     parallel = function()
         return process.find("parallel") ~= nil
-    end,
-    root = function()
-        return process.run({ "id", "-u" }).stdout == "0\n"
     end,
     slurm = function()
         return succeeds("timeout", "2", "sinfo")

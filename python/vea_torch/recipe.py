@@ -1,8 +1,5 @@
 """Recipes: arithmetics with no kernel. The core knows the formats and what contradicts what."""
 
-import json
-import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p, pointer
 from typing import Any
@@ -23,8 +20,7 @@ ROUNDING_FIELDS = ("format", "scale", "rounding", "seed", "range", *PAIRS)
 ACCUMULATE_FIELDS = ("format", "scale", "rounding", "seed", "step", "flush")
 MAX_EXP_TERMS, NEVER_FLUSH, LARGEST_SIZE, LARGEST_SEED = 32, -1, 2**30, 2**53
 
-FIELDS_OF_BASE = """local json = require "vea.base.json"
-print(json.encode(json.object(vea.describe_recipe(os.getenv "VEA_RECIPE").fields)))"""
+FIELDS_OF_BASE = 'return require("vea.base.json").object(vea.describe_recipe(given).fields)'
 
 
 class _Rounding(abi.Sized):
@@ -144,11 +140,10 @@ def _recipe_struct(fields: Mapping[str, Any]) -> _Recipe:
 
 def _ready_fields(name: str) -> dict[str, Any]:
     """The ready recipes are written in Lua, so the program tells their fields."""
-    command, environment = [program.find(), "-e", FIELDS_OF_BASE], os.environ | {"VEA_RECIPE": name}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise ValueError(f"base: {name!r} is no ready recipe: {result.stderr.strip()}")
-    fields: dict[str, Any] = json.loads(result.stdout)
+    try:
+        fields: dict[str, Any] = program.evaluate(FIELDS_OF_BASE, name)
+    except ValueError as cause:
+        raise ValueError(f"base: {name!r} is no ready recipe: {cause}") from None
     return fields
 
 

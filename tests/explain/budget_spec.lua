@@ -6,7 +6,7 @@ local program = require "tests.support.program"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
-local STAGES = require("vea.explain.budget").stages
+local STAGES = { "q", "k", "p", "v", "accumulate", "output" }
 local SIZES = { q_len = 70, kv_len = 300, head_dim = 64 }
 
 --- Values that INT8 holds exactly: whole steps, with 127 steps in every row.

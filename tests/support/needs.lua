@@ -3,7 +3,7 @@
 local paths = require "vea.base.paths"
 local process = require "vea.base.process"
 
-local M = { sanitized = paths.program():find("/sanitize/vea$") ~= nil }
+local M = {}
 
 function M.skip(reason)
     require "busted.core"().pending(reason)
@@ -42,12 +42,6 @@ function M.python(...)
     end
 end
 
-function M.root()
-    if process.run({ "id", "-u" }).stdout ~= "0\n" then
-        M.skip("needs root")
-    end
-end
-
 function M.proc()
     if not paths.exists("/proc/self/status") then
         M.skip("needs /proc")
@@ -58,7 +52,7 @@ end
 --- cannot start under `ulimit -v`. And for slow tests that show it no C which a quicker one does not.
 function M.plain_build()
     M.proc()
-    if M.sanitized then
+    if paths.program():find("/sanitize/vea$") then
         M.skip("needs a build without sanitizers")
     end
 end

@@ -20,7 +20,6 @@ local M = {}
 local LAYOUTS = { bhnd = C.VEA_BHND, bnhd = C.VEA_BNHD }
 local GRANULARITY_CODES =
     { block = C.VEA_PER_BLOCK, warp = C.VEA_PER_WARP, thread = C.VEA_PER_THREAD, row = C.VEA_PER_ROW }
-local DEFAULT_BLOCK_SIZE = { 64, 128 }
 local TENSOR = { type = "tensor", required = true }
 
 --- The names of the granularities, in the order of vea_granularity from 1.
@@ -128,7 +127,7 @@ local function settle_arrays(checked, caller)
     if checked.block_size and not checked.block_mask then
         errors.raise("%s: block_size describes a block_mask, and there is none", caller)
     end
-    checked.block_size = checked.block_size or checked.block_mask and DEFAULT_BLOCK_SIZE
+    checked.block_size = checked.block_size or checked.block_mask and pattern.default_block_size
     for name, rule in pairs(pattern.schema) do
         if rule.each and checked[name] and not tensors.is(checked[name]) then
             local numbers = numbers_of(checked[name], rule, caller .. ": " .. name)

@@ -74,6 +74,9 @@ M.schema = {
     sinks = { type = "table|tensor", feature = "sinks", axes = { "head" }, dtype = "f32", each = NUMBER },
 }
 
+--- The rows and keys of a block of `block_mask`, unless `block_size` is given.
+M.default_block_size = { 64, 128 }
+
 --- The features of the fields that are there, as a sorted list.
 ---@param present table<string, any>
 ---@param v_dim boolean

@@ -58,6 +58,23 @@ function M.part(place)
     }
 end
 
+--- The tile of a variant or a dump that states none.
+M.usual_tile_keys = 128
+
+---@param run vea.Run
+---@return integer
+function M.tile_keys(run)
+    return run.geometry and run.geometry.tile_keys or M.usual_tile_keys
+end
+
+--- Such as "hopper on the CPU model".
+---@param run vea.Run
+---@return string
+function M.origin(run)
+    local place = run.gpu and run.gpu.name or run.inputs and "the CPU model" or "the CPU"
+    return ("%s on %s"):format(run.variant, place)
+end
+
 --- The KV head that a head reads.
 ---@param run vea.Run
 ---@param head integer

@@ -81,6 +81,16 @@ local function numbers_of(struct, names)
     return numbers
 end
 
+--- The vea_feature of each name.
+---@type table<string, integer>
+M.feature_bits = {}
+for place = 0, 30 do
+    local flag = bit.lshift(1, place)
+    if C.vea_feature_name(flag) ~= nil then
+        M.feature_bits[ffi.string(C.vea_feature_name(flag))] = flag
+    end
+end
+
 --- The core has only its own variants until `vea.kernel`, which needs this module, adds one.
 local BUILT_IN = C.vea_variant_count()
 
@@ -95,10 +105,9 @@ end
 local function of_core(index)
     local handle = C.vea_variant_at(index)
     local info = C.vea_variant_describe_v2(handle)
-    local features, feature = {}, 1
-    while C.vea_feature_name(feature) ~= nil do
-        features[ffi.string(C.vea_feature_name(feature))] = bit.band(info.features, feature) ~= 0 or nil
-        feature = feature * 2
+    local features = {}
+    for name, flag in pairs(M.feature_bits) do
+        features[name] = bit.band(info.features, flag) ~= 0 or nil
     end
     return {
         name = name_at(index),

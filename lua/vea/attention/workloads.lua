@@ -1,10 +1,11 @@
 --- Seeded patterns of the kinds that real models have, for timing.
 
 local create = require "vea.tensors.create"
+local pattern = require "vea.attention.pattern"
 
 local M = {}
 
-local BLOCK_ROWS, BLOCK_KEYS = 64, 128
+local BLOCK_ROWS, BLOCK_KEYS = unpack(pattern.default_block_size)
 local BLOCKS_ALIKE = 6 -- sparse attention chooses keys for runs of rows; 384 is a whole number of any job's
 
 --- Seeded numbers that lie evenly between 0 and 1.

@@ -42,9 +42,6 @@ local Budget = { __name = "budget" }
 
 local M = {}
 
---- Those of the built-in variants.
-M.stages = arithmetics.of_variant("hopper").stages
-
 local severity = stretches.severity
 
 local MOST_HEADS_SHOWN, BAR_WIDTH = 8, 24

@@ -22,19 +22,10 @@ local variants = require "vea.attention.variants"
 
 local M = {}
 
---- The tile of a variant that states none.
-local USUAL_TILE_KEYS = 128
-
 --- Independent errors add up to less than their sum, so a total this far above it has another cause.
 local BEYOND_THE_SUM, OUTPUT_ROUNDING = 3, 2 ^ -8
 
 local F16_LARGEST = 65504
-
----@param run vea.Run
----@return integer
-function M.tile_keys(run)
-    return run.geometry and run.geometry.tile_keys or USUAL_TILE_KEYS
-end
 
 --- The run's vea_p_rounding. Without one, P is measured from the running maximum.
 ---@param run vea.Run
@@ -52,7 +43,7 @@ end
 ---@return vea.Tensor out, vea.Tensor lse, vea.Tensor m
 function M.attend(run, place, switches, tiles)
     local head, m, mask = subject.new(run, place), ffi.new("vea_tensor"), 0
-    local history = ffi.new("vea_history", { M.tile_keys(run), tiles or { 0, 0 } }) --[[@as any]]
+    local history = ffi.new("vea_history", { subject.tile_keys(run), tiles or { 0, 0 } }) --[[@as any]]
     head.tiles = history.steps
     for _, name in ipairs(switches) do
         mask = mask + core.C["VEA_STAGE_" .. name:upper()]

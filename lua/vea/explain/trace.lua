@@ -129,7 +129,7 @@ end
 ---@param first_key integer of the row's sequence
 ---@return table<integer, integer[]>, integer[] tiles from the first such to past the last
 local function keys_by_tile(run, place, first_key)
-    local size, by_tile, tiles = stages.tile_keys(run), {}, { math.huge, 0 }
+    local size, by_tile, tiles = subject.tile_keys(run), {}, { math.huge, 0 }
     for _, keys in ipairs(visits.seen_keys(run, place.batch, place.head, place.row)) do
         for tile = math.floor(keys[1] / size), math.ceil(keys[2] / size) - 1 do
             local from = by_tile[tile] and by_tile[tile][1] or first_key + math.max(keys[1], tile * size)
@@ -221,11 +221,6 @@ function M.of_run(run, given)
         end
     end
 
-    local ran = source or run
-    local origin = ("%s on %s"):format(
-        ran.variant,
-        ran.gpu and ran.gpu.name or ran.inputs and "the CPU model" or "the CPU"
-    )
     local how = not source and ", which has no checkpoints"
         or source ~= run and ", run again for this row"
         or ""
@@ -235,7 +230,7 @@ function M.of_run(run, given)
             out = subject.out(run, subject.part(one_row)):get(0, 0, 0, place.channel),
             exact = stages.attend(run, one_row, {}):get(0, 0, place.channel),
             sink = sequence and run.sinks and run.sinks:get(place.head),
-            source = origin .. how,
+            source = subject.origin(source or run) .. how,
             against = run.problem and "problem" or "dequantized inputs",
         }),
         Trace

@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
+local quantizer = require "vea.attention.quantizer"
 local stretches = require "vea.judge.stretches"
 local subject = require "vea.attention.subject"
 local variants = require "vea.attention.variants"
@@ -20,7 +21,7 @@ local Remedy = { __name = "remedy" }
 local M = {}
 
 --- Another variant brings its own choice of these, and keeps the other settings.
-local OF_THE_VARIANT = { "v_range", "granularity", "q_granularity", "balance", "rotate", "smooth_q" }
+local OF_THE_VARIANT = { "v_range", "granularity", unpack(quantizer.features) }
 
 --- Changes as Lua source, such as "balance = true, rotate = true".
 ---@param changes table<string, any>

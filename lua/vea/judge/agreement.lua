@@ -334,7 +334,7 @@ end
 ---@param b vea.Run
 ---@return integer
 local function common_step(a, b)
-    local own, other = a.geometry and a.geometry.tile_keys or 128, b.geometry and b.geometry.tile_keys or 128
+    local own, other = subject.tile_keys(a), subject.tile_keys(b)
     local step = own
     while step % other ~= 0 and step < MOST_STEP_KEYS do
         step = step + own

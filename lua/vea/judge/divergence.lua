@@ -7,6 +7,7 @@ local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local search = require "vea.judge.search"
 local sides = require "vea.judge.sides"
+local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
 local text = require "vea.base.text"
 local tolerances = require "vea.judge.tolerances"
@@ -172,14 +173,7 @@ end
 ---@param side table
 ---@return string
 local function label(side)
-    if not sides.is_run(side) then
-        return ""
-    end
-    return ("%s on %s%s"):format(
-        side.variant,
-        side.gpu and side.gpu.name or side.inputs and "the CPU model" or "the CPU",
-        side.saved and ", saved" or ""
-    )
+    return sides.is_run(side) and subject.origin(side) .. (side.saved and ", saved" or "") or ""
 end
 
 ---@param a table

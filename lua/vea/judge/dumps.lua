@@ -298,7 +298,9 @@ function M.compare(given, run, side, settings, outside)
         values = values,
         run = run,
         tiles = tiles,
-        tile_keys = tiles > 0 and find_tile_keys(run, tiles, settings.tile_keys) or settings.tile_keys or 128,
+        tile_keys = tiles > 0 and find_tile_keys(run, tiles, settings.tile_keys)
+            or settings.tile_keys
+            or subject.usual_tile_keys,
         nats = settings.units == "log2" and math.log(2) or 1,
         side = side,
         outside = outside,

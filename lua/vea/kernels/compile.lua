@@ -194,15 +194,9 @@ end
 ---@param names? string
 ---@return integer
 local function feature_bits(names)
-    local bit_of, flag, bits = {}, 1, 0
-    while core.C.vea_feature_name(flag) ~= nil do
-        bit_of[ffi.string(core.C.vea_feature_name(flag))], flag = flag, 2 * flag
-    end
+    local rule, bits = { one_of = options.names(variants.feature_bits) }, 0
     for name in (names or ""):gmatch("[^%s,]+") do
-        bits = bit.bor(
-            bits,
-            bit_of[options.value(name, { one_of = options.names(bit_of) }, CALLER .. ": each of features")]
-        )
+        bits = bit.bor(bits, variants.feature_bits[options.value(name, rule, CALLER .. ": each of features")])
     end
     return bits
 end

@@ -31,7 +31,7 @@ local AS_LIBRARY =
 
 --- The compiler: under $CUDA_HOME, on the PATH or in /usr/local/cuda, in the order in which the build looks.
 ---@return string?
-function M.find()
+local function find_nvcc()
     local function under(home)
         return home and home ~= "" and paths.exists(home .. "/bin/nvcc") and home .. "/bin/nvcc" or nil
     end
@@ -40,7 +40,7 @@ end
 
 --- The folder of the headers that this program holds, written out at first use.
 ---@return string
-function M.headers()
+local function header_folder()
     local names, texts = resources.list("kernels/"), {}
     for index, name in ipairs(names) do
         texts[index] = name .. "\n" .. resources.read(name)
@@ -158,10 +158,10 @@ end
 ---@param is_library boolean whether its host code is wanted too
 ---@return vea.Compiled
 function M.compile(path, macros, flags, is_library)
-    local nvcc = M.find() or errors.raise("compiling %s needs nvcc, on the PATH or under $CUDA_HOME", path)
+    local nvcc = find_nvcc() or errors.raise("compiling %s needs nvcc, on the PATH or under $CUDA_HOME", path)
     ---@cast nvcc string
     local source, absolute = files.read(path), paths.absolute(path)
-    local words = { nvcc, "-x", "cu", "-std=c++17", "-O3", "-lineinfo", "-I", M.headers(), unpack(flags) }
+    local words = { nvcc, "-x", "cu", "-std=c++17", "-O3", "-lineinfo", "-I", header_folder(), unpack(flags) }
     for _, word in ipairs(is_library and AS_LIBRARY or AS_CUBIN) do
         words[#words + 1] = word
     end

@@ -3,6 +3,7 @@
 local create = require "vea.tensors.create"
 local generate = require("vea.attention.generate").generate
 local options = require "vea.base.options"
+local pattern = require "vea.attention.pattern"
 
 --- The options of `vea.generate`, but that tensors are named by their form.
 ---@class vea.Shape
@@ -71,7 +72,7 @@ end
 ---@param shape vea.Shape
 ---@param name string
 ---@return string
-function M.describe_field(shape, name)
+local function describe_field(shape, name)
     local value = shape[name]
     if name == "packed" then
         local sizes = {}
@@ -100,7 +101,7 @@ function M.describe(shape)
     words[#words + 1] = shape.heads > 1 and ("%d heads on %d"):format(shape.heads, shape.kv_heads) or nil
     words[#words + 1] = shape.causal
     for _, name in ipairs(M.optional) do
-        words[#words + 1] = name ~= "causal" and shape[name] and M.describe_field(shape, name) or nil
+        words[#words + 1] = name ~= "causal" and shape[name] and describe_field(shape, name) or nil
     end
     words[#words + 1] = shape.layout ~= "bhnd" and shape.layout or nil
     return table.concat(words, ", ")
@@ -200,7 +201,7 @@ function M.problem(shape, dtype)
         given.bias = bias:to(dtype or "f32")
     end
     if shape.block_mask then
-        local size = shape.block_size or { 64, 128 }
+        local size = shape.block_size or pattern.default_block_size
         local blocks = { math.ceil(shape.q_len / size[1]), math.ceil(shape.kv_len / size[2]) }
         given.block_mask = flags(random(shape, shape.block_mask, blocks, 7))
     end

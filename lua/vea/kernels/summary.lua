@@ -21,7 +21,7 @@ local VERDICTS = {
 local MOST_LISTED = 3
 
 --- The verdicts that fail a check.
-M.is_failure = { wrong = true, raised = true, malformed = true, fault = true, hang = true }
+local IS_FAILURE = { wrong = true, raised = true, malformed = true, fault = true, hang = true }
 
 ---@param check vea.Check
 ---@return string
@@ -108,11 +108,11 @@ local function add_failures(check, lines)
         if
             verdict == "fault"
             or verdict == "hang"
-            or M.is_failure[verdict] and listed[verdict] <= MOST_LISTED
+            or IS_FAILURE[verdict] and listed[verdict] <= MOST_LISTED
         then
             lines[#lines + 1] = ("  %s in %s: %s"):format(verdict, result.group, result.name)
             lines[#lines + 1] = "    " .. result.message:match("^[^\n]*")
-        elseif M.is_failure[verdict] then
+        elseif IS_FAILURE[verdict] then
             more = more + 1
         end
     end
@@ -143,7 +143,7 @@ end
 function M.failures(results)
     local failures = {}
     for _, result in ipairs(results) do
-        failures[#failures + 1] = M.is_failure[result.verdict] and result or nil
+        failures[#failures + 1] = IS_FAILURE[result.verdict] and result or nil
     end
     return failures
 end

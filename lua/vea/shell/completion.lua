@@ -10,7 +10,7 @@ local KEYWORDS = "and break do else elseif end false for function if in local ni
 --- The value of a path such as `runs[1].checkpoints`.
 ---@param path string
 ---@return any
-function M.follow(path)
+local function follow(path)
     local value = _G
     for step in path:gsub("%[", "."):gmatch("[^.%]]+") do
         value = members.get(value, tonumber(step) or step:match("^[\"'](.*).$") or step)
@@ -61,7 +61,7 @@ local function candidates(line)
         local path = head:sub(1, -2):match("[%w_.%[%]\"']*$"):gsub("^.*%.%.", "")
         local list = head:find(":$") and members.functions or members.names
         local after_call = not path:find("^[%a_]")
-        return word, after_call and {} or list(M.follow(path))
+        return word, after_call and {} or list(follow(path))
     end
     local names = members.names(_G)
     for keyword in KEYWORDS:gmatch("%S+") do

@@ -9,6 +9,7 @@ local naming = require "vea.kernels.naming"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local tensors = require "vea.tensors.tensor"
+local tolerances = require "vea.judge.tolerances"
 local variants = require "vea.attention.variants"
 
 ---@class vea.Callable
@@ -34,7 +35,7 @@ local CALLER, IMPORT_SECONDS, USUAL_SECONDS = "vea.kernel", 600, 0.5
 ---@type table<string, vea.Rule>
 M.schema = {
     dtype = { one_of = { "bf16", "f16", "f32", "f64" }, default = "bf16" },
-    bits = { one_of = { 4, 8, 16 }, default = 8 },
+    bits = { one_of = tolerances.bits, default = 8 },
     like = { type = "string" },
     name = { type = "string" },
     timeout = { type = "integer", min = 1, max = 86400, default = 600 },

@@ -12,7 +12,7 @@ local M = {}
 
 local PASSED_AS_THEY_ARE =
     { "window", "softcap", "sinks", "block_mask", "kv_lens", "q_lens", "cu_seqlens_q", "cu_seqlens_k" }
-local USUAL_BLOCK_SIZE = "64 128"
+local USUAL_BLOCK_SIZE = table.concat(pattern.default_block_size, " ")
 
 --- A view that spans more than this many times its elements goes as a contiguous copy.
 local MOST_GAPS = 16

@@ -31,7 +31,7 @@ Judge.__index = Judge
 local M = {}
 
 --- By bits: the most error on N(0, 1) values, in the unit of spread.lua.
-M.bounds = { [4] = 0.4, [8] = 0.1, [16] = 0.02 }
+local BOUNDS = { [4] = 0.4, [8] = 0.1, [16] = 0.02 }
 local OTHER_VALUES, TIMES_LIKE = 1.5, 1.5
 
 --- A case is held to this many times the kernel's own error, which counts as at least that of bf16 logits.
@@ -93,7 +93,7 @@ end
 function Judge:bound(values)
     local of_like = self.like and self:measured(self.of_like, self.like, values)
     return of_like and TIMES_LIKE * of_like
-        or M.bounds[self.box.bits] * (values == "normal" and 1 or OTHER_VALUES)
+        or BOUNDS[self.box.bits] * (values == "normal" and 1 or OTHER_VALUES)
 end
 
 --- The size that rounding may have on a kind of values.
@@ -101,7 +101,7 @@ end
 ---@return number
 function Judge:level(values)
     if samples.is_far[values] then
-        return math.max(M.bounds[self.box.bits], self:bound("normal"))
+        return math.max(BOUNDS[self.box.bits], self:bound("normal"))
     end
     local own = self:measured(self.own, self.box, values or "normal")
     return math.min(OTHER_VALUES * self:bound(values or "normal"), own and TIMES_OWN * own or math.huge)
@@ -123,7 +123,7 @@ function Judge:imprecision(problem, truth, errors)
     for _, direction in ipairs(directions) do
         local amount, share = spread.along(truth, errors, direction[2])
         local least = share > SYSTEMATIC_SHARE and LEAST_SYSTEMATIC
-            or SYSTEMATIC_BOUNDS * M.bounds[self.box.bits]
+            or SYSTEMATIC_BOUNDS * BOUNDS[self.box.bits]
         if math.abs(amount) > least then
             return ("its %s %.3f times the right size throughout"):format(direction[1], 1 + amount)
         end
@@ -201,7 +201,7 @@ function Judge:try_hard(case)
         return { verdict = is_refusal and "weakness" or result.verdict, message = result.message }
     end
     local found = compare(result.out, fields.by_head(problem:exact({ device = "cpu" }).out, problem.layout))
-    if found.rel_l1 <= math.max(M.bounds[self.box.bits], self:bound("normal")) then
+    if found.rel_l1 <= math.max(BOUNDS[self.box.bits], self:bound("normal")) then
         return { verdict = "passed" }
     end
     local message = found.nonfinite > 0 and ("%d values are NaN or infinite"):format(found.nonfinite)
