@@ -9,6 +9,7 @@
 #include "recipe/workspace.h"
 #include "sight/sight.h"
 #include "system/memory.h"
+#include "tensor/argument.h"
 
 enum { Q, K, V };
 
@@ -21,22 +22,27 @@ enum {
     MOST_HEADS = 512
 };
 
+/* The GPU holds about so many keys of a head: enough that a slab's launches cost little beside its work. */
+enum { GPU_SLAB_KEYS = 2048 };
+
 typedef struct kv_head {
     vea_sequence sequence;
     int32_t index;
 } kv_head;
 
-static int32_t rounded_up(int64_t count, int32_t unit) {
-    return (int32_t)(vea_pieces(count, unit) * unit);
+static int32_t slab_rows_of(const vea_recipe_setting *setting, int32_t operand) {
+    const int32_t tile_keys = setting->job.arithmetic.tile_keys;
+    if (setting->device.kind == VEA_CPU)
+        return operand == Q ? VEA_PANEL_ROWS : tile_keys;
+    return operand == Q ? VEA_MAX_AXIS : (int32_t)vea_pieces(GPU_SLAB_KEYS, tile_keys) * tile_keys;
 }
 
 static void carve_rounding(vea_plane *plane, vea_device device, vea_carver *carver) {
     vea_carve_tables(plane, device, carver);
     if (device.kind == VEA_CPU)
         return;
-    /* The kernel reads whole chunks. */
-    plane->pitch = rounded_up(plane->columns, plane->pitch);
-    plane->values = vea_carve(carver, (double)rounded_up(plane->rows + VEA_RECIPE_CHUNK, 8) * plane->pitch);
+    plane->pitch *= (int32_t)vea_pieces(plane->columns, plane->pitch);
+    plane->values = vea_carve(carver, (double)vea_held_size(plane));
 }
 
 static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence *sequence, int32_t operand,
@@ -62,7 +68,7 @@ static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence
         .rounder = operand == Q   ? arithmetic->q
                    : operand == K ? arithmetic->k
                                   : arithmetic->v,
-        .slab_rows = operand == Q ? VEA_PANEL_ROWS : arithmetic->tile_keys,
+        .slab_rows = slab_rows_of(setting, operand),
         .pitch = operand == V ? VEA_RECIPE_CHUNK : VEA_RECIPE_DEPTH,
     };
     if (operand == Q ? arithmetic->smooth_q : operand == K ? arithmetic->smooth_k : arithmetic->smooth_v)
@@ -101,9 +107,12 @@ static void complete_head(const vea_recipe_setting *setting, vea_recipe_head *he
     if (setting->device.kind == VEA_CPU)
         return;
     if (arithmetic->smooth_q)
-        head->key_offsets = vea_carve(carver, (double)vea_mean_count(&head->q) * sequence->keys);
+        head->key_offsets =
+            vea_carve(carver, (double)vea_mean_count(&head->q) * vea_most_slab_rows(&head->k));
     head->sums =
         vea_carve(carver, (head->rows.to - head->rows.from + 2.0 * VEA_RECIPE_WARP_ROWS) * 2 * head->v.pitch);
+    head->states = (vea_row_state *)vea_carve(carver, (double)(sequence->rows + VEA_RECIPE_WARP_ROWS) *
+                                                          sizeof(vea_row_state) / sizeof(double));
 }
 
 /* The output is rounded where it lies. */
@@ -119,7 +128,7 @@ static vea_plane output_plane(const vea_recipe_setting *setting, const vea_recip
     plane.rows = plane.reach.to = rows;
     plane.first_row = head->q.first_row + head->rows.from;
     plane.rounder = job->arithmetic.output;
-    plane.slab_rows = vea_slab_rows_for(&plane);
+    plane.slab_rows = setting->device.kind == VEA_CPU ? vea_slab_rows_for(&plane) : rows;
     carve_rounding(&plane, setting->device, carver);
     return plane;
 }

@@ -1,10 +1,12 @@
-/* The GPU rounds a batch's Q, K and V first, and holds them in FP64 while it attends. */
+/* The GPU holds a batch's Q in FP64, and one slab of its K and V at a time: it rounds those, attends to them,
+ * and keeps each row's state for the next slab. */
 #include "recipe/gpu.h"
 
 #include "cpu/tasks.h"
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "fail.h"
+#include "recipe/planes.h"
 
 VEA_EMBEDDED_IMAGE(recipe_planes);
 VEA_EMBEDDED_IMAGE(recipe_attention);
@@ -29,7 +31,7 @@ vea_status vea_gpu_takes(const vea_arithmetic *arithmetic, int32_t gpu) {
 }
 
 /* Runs a kernel of recipe_planes.cu on each of `count` items, for which so many threads would have work. */
-static vea_status launch(int32_t gpu, const char *entry, const void *items, int32_t count, int32_t group,
+static vea_status launch(int32_t gpu, const char *entry, const void *items, int32_t count, int32_t number,
                          int64_t threads) {
     const int64_t blocks = vea_pieces(threads, VEA_RECIPE_PLANE_THREADS);
     return vea_gpu_launch(
@@ -38,27 +40,57 @@ static vea_status launch(int32_t gpu, const char *entry, const void *items, int3
                            .gpu = gpu,
                            .grid = {blocks < MOST_PLANE_BLOCKS ? blocks : MOST_PLANE_BLOCKS, count},
                            .block = {VEA_RECIPE_PLANE_THREADS},
-                           .arguments = {&items, &group}});
+                           .arguments = {&items, &number}});
 }
 
-/* Takes planes from their sources to their rounded values. `copies` are the same planes on the GPU. */
-static vea_status round_planes(int32_t gpu, const vea_plane *planes, const vea_plane *copies, int32_t count,
-                               int32_t group) {
-    int64_t rows = 0, means = 0;
-    for (const vea_plane *plane = planes; plane < planes + count; plane++) {
-        const int64_t own_means = plane->means ? (int64_t)vea_mean_count(plane) * plane->columns : 0;
-        rows = plane->rows > rows ? plane->rows : rows;
-        means = own_means > means ? own_means : means;
+typedef struct plane_list {
+    int32_t gpu, count;
+    const vea_plane *on_host, *on_gpu;
+} plane_list;
+
+/* Fills the means and the factors. */
+static vea_status average(const plane_list *list, int32_t group) {
+    const int32_t gpu = list->gpu, count = list->count, columns = list->on_host->columns;
+    int64_t means = 0;
+    for (const vea_plane *plane = list->on_host; plane < list->on_host + count; plane++) {
+        const int64_t own = plane->means ? (int64_t)vea_mean_count(plane) * plane->columns : 0;
+        means = own > means ? own : means;
     }
     if (means)
-        VEA_TRY(launch(gpu, "vea_recipe_means", copies, count, group, 32 * means));
-    if (planes->squares) {
-        VEA_TRY(launch(gpu, "vea_recipe_squares", copies, count, group, INT64_C(32) * planes->columns));
-        VEA_TRY(launch(gpu, "vea_recipe_balance", copies, count / (VEA_FIRST_Q_PLANE + group), group,
-                       planes->columns));
+        VEA_TRY(launch(gpu, "vea_recipe_means", list->on_gpu, count, 0, 32 * means));
+    if (!list->on_host->squares)
+        return VEA_OK;
+    VEA_TRY(launch(gpu, "vea_recipe_squares", list->on_gpu, count, 0, INT64_C(32) * columns));
+    return launch(gpu, "vea_recipe_balance", list->on_gpu, count / (VEA_FIRST_Q_PLANE + group), group,
+                  columns);
+}
+
+/* With a warp for each row. */
+static vea_status launch_on_slab(const plane_list *list, const char *entry, int32_t slab) {
+    int32_t most = 0;
+    for (const vea_plane *plane = list->on_host; plane < list->on_host + list->count; plane++) {
+        const vea_span rows = vea_slab_span(plane, slab);
+        most = rows.to - rows.from > most ? rows.to - rows.from : most;
     }
-    VEA_TRY(launch(gpu, "vea_recipe_hold", copies, count, group, 32 * rows));
-    return launch(gpu, "vea_recipe_round", copies, count, group, 32 * rows);
+    return launch(list->gpu, entry, list->on_gpu, list->count, slab, INT64_C(32) * most);
+}
+
+/* Fills the tables that span the slabs, but for the first slab's part, which is measured as it is rounded. */
+static vea_status measure_later_slabs(const plane_list *list, int32_t slabs) {
+    bool has_tables = false;
+    for (const vea_plane *plane = list->on_host; plane < list->on_host + list->count; plane++)
+        has_tables |= plane->rows > plane->slab_rows &&
+                      (plane->outer || (plane->inner && !vea_blocks_fit_slabs(plane)));
+    for (int32_t slab = 1; has_tables && slab < slabs; slab++)
+        VEA_TRY(launch_on_slab(list, "vea_recipe_hold", slab));
+    return VEA_OK;
+}
+
+/* A plane that has no such slab, as Q has only the first, keeps what it holds. */
+static vea_status round_slab(const plane_list *list, int32_t slab) {
+    VEA_TRY(launch_on_slab(list, "vea_recipe_clear", slab));
+    VEA_TRY(launch_on_slab(list, "vea_recipe_hold", slab));
+    return launch_on_slab(list, "vea_recipe_round", slab);
 }
 
 static vea_status attend(int32_t gpu, const vea_recipe_job *job, const vea_recipe_batch *batch) {
@@ -84,10 +116,21 @@ static vea_status attend(int32_t gpu, const vea_recipe_job *job, const vea_recip
 static int64_t most_key_offsets(const vea_recipe_batch *batch) {
     int64_t most = 0;
     for (const vea_recipe_head *head = batch->heads; head < batch->heads + batch->head_count; head++) {
-        const int64_t count = (int64_t)vea_mean_count(&head->q) * head->sequence.keys;
+        const int64_t count = (int64_t)vea_mean_count(&head->q) * vea_most_slab_rows(&head->k);
         most = count > most ? count : most;
     }
     return most;
+}
+
+static vea_status run_pass(const plane_list *planes, vea_recipe_job *job, const vea_recipe_batch *batch) {
+    for (job->slab = 0; job->slab < job->slabs; job->slab++) {
+        VEA_TRY(round_slab(planes, job->slab));
+        if (job->arithmetic.smooth_q)
+            VEA_TRY(launch(planes->gpu, "vea_recipe_key_offsets", job->heads, batch->head_count, job->slab,
+                           most_key_offsets(batch)));
+        VEA_TRY(attend(planes->gpu, job, batch));
+    }
+    return VEA_OK;
 }
 
 vea_status vea_recipe_on_gpu(const vea_recipe_batch *batch, const void *unused) {
@@ -99,17 +142,18 @@ vea_status vea_recipe_on_gpu(const vea_recipe_batch *batch, const void *unused) 
     vea_recipe_head *heads = (vea_recipe_head *)(outputs + count);
     VEA_TRY(vea_gpu_transfer(gpu, planes, batch->planes, (char *)(heads + count) - (char *)planes));
 
+    const plane_list operands = {gpu, batch->plane_count, batch->planes, planes};
     vea_recipe_job job = batch->setting->job;
     job.heads = heads;
-    VEA_TRY(round_planes(gpu, batch->planes, planes, batch->plane_count, batch->group));
-    if (job.arithmetic.smooth_q)
-        VEA_TRY(launch(gpu, "vea_recipe_key_offsets", heads, count, batch->group, most_key_offsets(batch)));
+    job.slabs = vea_most_slabs(batch->planes, batch->plane_count);
+    VEA_TRY(average(&operands, batch->group));
+    VEA_TRY(measure_later_slabs(&operands, job.slabs));
     job.surveys = vea_surveys_p(&job.arithmetic.p);
     if (job.surveys)
-        VEA_TRY(attend(gpu, &job, batch));
+        VEA_TRY(run_pass(&operands, &job, batch));
     job.surveys = false;
-    VEA_TRY(attend(gpu, &job, batch));
+    VEA_TRY(run_pass(&operands, &job, batch));
     if (job.arithmetic.output.is_on)
-        VEA_TRY(round_planes(gpu, batch->outputs, outputs, count, batch->group));
+        VEA_TRY(round_slab(&(plane_list){gpu, count, batch->outputs, outputs}, 0));
     return vea_gpu_synchronize(gpu, NULL);
 }

@@ -14,19 +14,23 @@ double *vea_carve(vea_carver *carver, double count) {
     return piece;
 }
 
-static double *carve_table(const vea_plane *plane, const vea_blocks *blocks, vea_carver *carver) {
-    return vea_carve(carver,
-                     (double)vea_row_groups(blocks, plane->rows) * vea_column_blocks(blocks, plane->columns));
-}
-
 void vea_carve_tables(vea_plane *plane, vea_device device, vea_carver *carver) {
     const vea_rounder *rounder = &plane->rounder;
-    const int32_t block_rows = rounder->inner.rows;
-    const bool by_slab = device.kind == VEA_CPU && block_rows > 0 && plane->slab_rows % block_rows == 0;
-    if (rounder->scale != VEA_NO_SCALE && !by_slab)
-        plane->inner = carve_table(plane, &rounder->inner, carver);
+    const bool by_slab = vea_blocks_fit_slabs(plane);
+    const int32_t rows = by_slab ? vea_most_slab_rows(plane) : plane->rows;
+    if (rounder->scale != VEA_NO_SCALE && !(by_slab && device.kind == VEA_CPU))
+        plane->inner = vea_carve(carver, (double)vea_table_size(plane, &rounder->inner, rows));
     if (rounder->has_outer)
-        plane->outer = carve_table(plane, &rounder->outer, carver);
+        plane->outer = vea_carve(carver, (double)vea_table_size(plane, &rounder->outer, plane->rows));
+}
+
+int32_t vea_most_slabs(const vea_plane *planes, int32_t count) {
+    int64_t most = 1;
+    for (const vea_plane *plane = planes; plane < planes + count; plane++) {
+        const int64_t slabs = vea_pieces(plane->rows, plane->slab_rows);
+        most = slabs > most ? slabs : most;
+    }
+    return (int32_t)most;
 }
 
 int32_t vea_slab_rows_for(const vea_plane *plane) {
@@ -40,9 +44,8 @@ typedef struct planes_job {
     void (*work)(const vea_slab *slab);
 } planes_job;
 
-static vea_slab slab_at(const vea_plane *plane, int32_t first_row, double *scratch) {
-    const int32_t rows = vea_smaller(plane->slab_rows, plane->rows - first_row);
-    return (vea_slab){plane, {first_row, first_row + rows}, scratch, scratch + vea_slab_size(plane)};
+static vea_slab slab_at(const vea_plane *plane, int64_t index, double *scratch) {
+    return (vea_slab){plane, vea_slab_span(plane, index), scratch, scratch + vea_slab_size(plane)};
 }
 
 static size_t scratch_bytes(const vea_plane *planes, int32_t count) {
@@ -58,12 +61,12 @@ static size_t scratch_bytes(const vea_plane *planes, int32_t count) {
 static void average(const vea_plane *plane, bool of_squares, double *scratch) {
     const int32_t columns = plane->columns;
     int32_t live = 0;
-    for (int32_t first = 0; first < plane->rows && !vea_interrupt_requested(); first += plane->slab_rows) {
-        const vea_slab slab = slab_at(plane, first, scratch);
+    for (int32_t index = 0; index < vea_most_slabs(plane, 1) && !vea_interrupt_requested(); index++) {
+        const vea_slab slab = slab_at(plane, index, scratch);
         vea_slab_read(&slab);
         if (of_squares)
             vea_slab_centre(&slab);
-        for (int32_t row = first; row < slab.rows.to; row++) {
+        for (int32_t row = slab.rows.from; row < slab.rows.to; row++) {
             const double *values = vea_slab_row(&slab, row);
             double *sums = of_squares ? plane->squares : vea_means_of(plane, row);
             for (int32_t column = 0; column < columns; column++)
@@ -92,20 +95,13 @@ vea_status vea_planes_average(const vea_plane *planes, int32_t count) {
 
 static void run_slab(const void *context, int64_t index, void *scratch) {
     const planes_job *job = context;
-    const vea_plane *plane = &job->planes[index / job->slabs];
-    const int64_t first_row = index % job->slabs * plane->slab_rows;
-    if (first_row < plane->rows) {
-        const vea_slab slab = slab_at(plane, (int32_t)first_row, scratch);
+    const vea_slab slab = slab_at(&job->planes[index / job->slabs], index % job->slabs, scratch);
+    if (slab.rows.from < slab.rows.to)
         job->work(&slab);
-    }
 }
 
 static vea_status for_each_slab(const vea_plane *planes, int32_t count, void (*work)(const vea_slab *slab)) {
-    planes_job job = {.planes = planes, .work = work};
-    for (const vea_plane *plane = planes; plane < planes + count; plane++) {
-        const int64_t slabs = vea_pieces(plane->rows, plane->slab_rows);
-        job.slabs = slabs > job.slabs ? slabs : job.slabs;
-    }
+    const planes_job job = {planes, vea_most_slabs(planes, count), work};
     return vea_run_tasks(run_slab, &job, count * job.slabs, scratch_bytes(planes, count));
 }
 

@@ -17,6 +17,9 @@ double *vea_carve(vea_carver *carver, double count);
 /* Gives a plane, which has its sizes and its rounder, the tables that it needs on a device. */
 void vea_carve_tables(vea_plane *plane, vea_device device, vea_carver *carver);
 
+/* The slabs of the plane that has most; at least 1. */
+int32_t vea_most_slabs(const vea_plane *planes, int32_t count);
+
 /* A slab_rows for a plane that is only to be written. */
 int32_t vea_slab_rows_for(const vea_plane *plane);
 

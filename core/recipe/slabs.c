@@ -3,12 +3,8 @@
 #include "rotation.h"
 #include "tensor/convert.h"
 
-static int32_t most_slab_rows(const vea_plane *plane) {
-    return vea_smaller(plane->slab_rows, plane->rows);
-}
-
 int64_t vea_slab_size(const vea_plane *plane) {
-    return most_slab_rows(plane) * vea_tile_stride(plane->columns);
+    return vea_most_slab_rows(plane) * vea_tile_stride(plane->columns);
 }
 
 static bool measures_by_slab(const vea_plane *plane) {
@@ -17,10 +13,9 @@ static bool measures_by_slab(const vea_plane *plane) {
 
 /* A row of scales by column, one by block, and then the slab's own table. */
 int64_t vea_slab_room(const vea_plane *plane) {
-    const vea_blocks *blocks = &plane->rounder.inner;
-    const int64_t groups = measures_by_slab(plane) ? vea_row_groups(blocks, most_slab_rows(plane)) : 0;
-    return 2 * vea_tile_stride(plane->columns) +
-           vea_pieces(groups * vea_column_blocks(blocks, plane->columns), 8) * 8;
+    const int64_t table =
+        measures_by_slab(plane) ? vea_table_size(plane, &plane->rounder.inner, vea_most_slab_rows(plane)) : 0;
+    return 2 * vea_tile_stride(plane->columns) + vea_pieces(table, 8) * 8;
 }
 
 /* Of numbers that are not negative, the larger has the larger bits. */
@@ -221,7 +216,7 @@ VEA_ALWAYS_INLINE void round_body(const vea_slab *slab) {
         table = of_blocks + vea_tile_stride(columns);
     if (measures_by_slab(plane)) {
         first_group = vea_row_group(blocks, slab->rows.from);
-        memset(table, 0, vea_row_groups(blocks, slab->rows.to - slab->rows.from) * count * sizeof *table);
+        memset(table, 0, vea_table_size(plane, blocks, slab->rows.to - slab->rows.from) * sizeof *table);
         for (int32_t row = slab->rows.from; row < slab->rows.to; row++)
             measure_row(vea_slab_row(slab, row), columns, vea_block_width(blocks, columns),
                         table + (vea_row_group(blocks, row) - first_group) * count);

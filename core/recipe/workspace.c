@@ -1,12 +1,19 @@
 #include "recipe/workspace.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "device/gpu.h"
 #include "device/memory.h"
 #include "system/memory.h"
 
 enum { MOST_KEPT_BYTES = 128 << 20 };
+
+static atomic_size_t last_bytes;
+
+size_t vea_last_workspace_bytes(void) {
+    return last_bytes;
+}
 
 static void release(const vea_recipe_workspace *workspace) {
     if (workspace->device.kind != VEA_CPU)
@@ -28,6 +35,7 @@ static vea_recipe_workspace exchange(vea_recipe_workspace next) {
 
 vea_status vea_borrow_workspace(vea_device device, size_t bytes, vea_recipe_workspace *workspace) {
     *workspace = (vea_recipe_workspace){.bytes = bytes, .device = device};
+    last_bytes = bytes;
     if (device.kind == VEA_CPU)
         return vea_host_reserve(bytes, "a recipe's scales", &workspace->data);
     const vea_recipe_workspace kept = exchange((vea_recipe_workspace){0});

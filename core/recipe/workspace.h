@@ -5,6 +5,8 @@
 
 #include "vea.h"
 
+#include "recipe/workspace.ffi.h"
+
 typedef struct vea_recipe_workspace {
     void *data;
     size_t bytes;

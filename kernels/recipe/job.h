@@ -22,6 +22,13 @@ typedef struct vea_arithmetic {
     double shift, polynomial[VEA_RECIPE_TERMS];
 } vea_arithmetic;
 
+/* What a row carries from one slab of keys to the next on the GPU, beside its sums. */
+typedef struct vea_row_state {
+    double offset; /* what smoothing K took from its products */
+    double top, reference, denominator;
+    int32_t flush_period;
+} vea_row_state;
+
 /* One head of one sequence. Its rows and keys count from the sequence's first. */
 typedef struct vea_recipe_head {
     vea_sequence sequence;
@@ -30,8 +37,9 @@ typedef struct vea_recipe_head {
     vea_plane q, k, v;
     double *p_inner, *p_outer; /* the largest P of each block, for the blocks that vea_needs_survey */
     /* For the GPU alone. */
-    double *key_offsets; /* [mean of Q][key]: that mean times the centred key */
-    double *sums;        /* [row, from a multiple of 8][total or accumulator][V's pitch] */
+    double *key_offsets;   /* [mean of Q][key of the slab]: that mean times the centred key */
+    double *sums;          /* [row, from a multiple of 8][total or accumulator][V's pitch] */
+    vea_row_state *states; /* [row] */
 } vea_recipe_head;
 
 enum { /* as vea_checkpoint */
@@ -50,7 +58,8 @@ typedef struct vea_recipe_job {
     vea_arithmetic arithmetic;
     vea_sight sight;
     const vea_recipe_head *heads;
-    int32_t surveys; /* this pass fills p_inner and p_outer, from all rows, and nothing else */
+    int32_t surveys;     /* this pass fills p_inner and p_outer, from all rows, and nothing else */
+    int32_t slab, slabs; /* a launch on the GPU goes through one slab of the keys */
     vea_window work, captured;
     double *out, *lse; /* cover `work` alone */
     int64_t out_stride[3];
@@ -60,6 +69,11 @@ typedef struct vea_recipe_job {
 /* A warp takes 8 rows. It reads up to a chunk of keys or of V's channels, and a depth of Q's, at a time. */
 enum { VEA_RECIPE_WARP_ROWS = 8, VEA_RECIPE_CHUNK = 64, VEA_RECIPE_DEPTH = 16, VEA_RECIPE_MOST_WARPS = 8 };
 enum { VEA_RECIPE_PLANE_THREADS = 256 };
+
+/* The doubles of a plane's `values`. The kernel reads whole chunks. */
+VEA_SHARED int64_t vea_held_size(const vea_plane *plane) {
+    return (int64_t)(vea_most_slab_rows(plane) + VEA_RECIPE_CHUNK + 7) / 8 * 8 * plane->pitch;
+}
 
 /* The doubles of shared memory for one row of a tile. The 4 keep a warp's reads off each other's banks. */
 VEA_SHARED int32_t vea_scores_pitch(int32_t tile_keys) {

@@ -32,9 +32,10 @@ typedef struct vea_plane {
     vea_rounder rounder;
     double *inner, *outer; /* the blocks' largest magnitudes */
 
-    /* The CPU rounds so many rows at a time, and needs no `inner` if its blocks lie within those. */
+    /* A *slab* of so many rows is rounded at a time. If the blocks fit the slabs, the CPU has no `inner`, and
+     * the GPU's is that of one slab. */
     int32_t slab_rows;
-    /* The GPU holds all the values, at vea_held_at. Both axes are padded with zeros. */
+    /* The GPU holds one slab's values, at vea_held_at. Both axes are padded with zeros. */
     int32_t pitch;
     double *values;
 } vea_plane;
@@ -58,7 +59,28 @@ VEA_SHARED uint64_t vea_place_of(const vea_plane *plane, int32_t row, int32_t co
     return (plane->first_row + row) * plane->columns + column;
 }
 
-/* In pieces of 8 rows by 4 columns, which is what a warp gives the tensor cores at once. */
+/* Is empty for a slab that lies past the plane's end. */
+VEA_SHARED vea_span vea_slab_span(const vea_plane *plane, int64_t slab) {
+    const int64_t from = slab * plane->slab_rows, to = from + plane->slab_rows;
+    const vea_span rows = {(int32_t)(from < plane->rows ? from : plane->rows),
+                           (int32_t)(to < plane->rows ? to : plane->rows)};
+    return rows;
+}
+
+VEA_SHARED int32_t vea_most_slab_rows(const vea_plane *plane) {
+    return vea_slab_span(plane, 0).to;
+}
+
+VEA_SHARED int vea_blocks_fit_slabs(const vea_plane *plane) {
+    return plane->rounder.inner.rows > 0 && plane->slab_rows % plane->rounder.inner.rows == 0;
+}
+
+VEA_SHARED int64_t vea_table_size(const vea_plane *plane, const vea_blocks *blocks, int32_t rows) {
+    return vea_row_groups(blocks, rows) * vea_column_blocks(blocks, plane->columns);
+}
+
+/* In pieces of 8 rows by 4 columns, which is what a warp gives the tensor cores at once. The row counts from
+ * its slab's first. */
 VEA_SHARED int64_t vea_held_at(const vea_plane *plane, int32_t row, int32_t column) {
     return (int64_t)(row / 8 * 8) * plane->pitch + column / 4 * 32 + row % 8 * 4 + column % 4;
 }

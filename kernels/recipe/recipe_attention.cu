@@ -1,6 +1,7 @@
 // A recipe's softmax and products, on the FP64 tensor cores. A warp takes 8 rows, and each row belongs to a
 // quad of lanes, which share its keys and its channels. The warp's tile of scores lies in shared memory, and
-// its sums in global memory, so tiles, blocks, steps and heads may have any size.
+// its sums in global memory, so tiles, blocks, steps and heads may have any size. A launch goes through one
+// slab of the keys.
 #include "common/fp64.cuh"
 #include "common/sight.cuh"
 #include "recipe/reading.cuh"
@@ -11,10 +12,11 @@ constexpr int ROWS = VEA_RECIPE_WARP_ROWS, CHUNK = VEA_RECIPE_CHUNK, PIECES = CH
 
 struct Tile {
     int index, first_key, keys;
+    int first_held; // its first key, from its slab's first
 };
 
 // One row, as one of its four lanes sees it. The lane's keys of a tile are those equal to `lane` modulo 4.
-struct Row {
+struct Row : vea_row_state {
     const vea_recipe_job &job;
     const vea_arithmetic &arithmetic;
     const vea_recipe_head &head;
@@ -22,8 +24,7 @@ struct Row {
     int row, lane;
     double *scores; // [key of the tile]: products, then logits, and then P
     double *total;  // [channel], followed by the accumulator
-    double offset = 0, top = -DBL_MAX, reference = -DBL_MAX, denominator = 0, rescale = 1, tile_sum = 0;
-    int flush_period = 0;
+    double rescale = 1, tile_sum = 0;
 
     __device__ bool exists() const {
         return row < head.sequence.rows;
@@ -60,7 +61,7 @@ struct Row {
 #pragma unroll
             for (int piece = 0; piece < KEY_PIECES; piece++)
                 k[piece] = head.k.values +
-                           vea_held_at(&head.k, tile.first_key + first + 8 * piece + row % ROWS, lane);
+                           vea_held_at(&head.k, tile.first_held + first + 8 * piece + row % ROWS, lane);
             double2 products[KEY_PIECES] = {};
 #pragma unroll 1
             for (int at = 0; at < 8 * pitch; at += 32 * STEPS) {
@@ -92,10 +93,11 @@ struct Row {
     }
 
     __device__ void find_logits(const Tile &tile) {
-        const double *key_offsets =
-            head.key_offsets && exists()
-                ? head.key_offsets + int64_t{row / head.q.mean_rows} * head.sequence.keys + tile.first_key
-                : nullptr;
+        const double *key_offsets = head.key_offsets && exists()
+                                        ? head.key_offsets +
+                                              int64_t{row / head.q.mean_rows} * vea_most_slab_rows(&head.k) +
+                                              tile.first_held
+                                        : nullptr;
         const bool is_full = !vea_has_mask_tensor(&job.sight) && sight.band.from <= tile.first_key &&
                              sight.band.to >= tile.first_key + tile.keys;
         const double scale = job.sight.scale, softcap = job.sight.softcap;
@@ -217,7 +219,7 @@ struct Row {
             double of_p[STEPS], of_v[STEPS][PIECES];
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
-                const int key = first + step * QUAD + lane, at = tile.first_key + key;
+                const int key = first + step * QUAD + lane, at = tile.first_held + key;
                 of_p[step] = key >= keys.from && key < keys.to ? scores[key] : 0;
 #pragma unroll
                 for (int piece = 0; piece < PIECES; piece++)
@@ -336,7 +338,9 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
     if (first >= wanted.to || wanted.from == wanted.to)
         return;
     const int row = first + in_block, tile_keys = job.arithmetic.tile_keys;
-    Row own{job,
+    const bool warp_has_rows = row / ROWS * ROWS < wanted.to;
+    Row own{job.slab > 0 && warp_has_rows ? head.states[row] : vea_row_state{0, -DBL_MAX, -DBL_MAX, 0, 0},
+            job,
             job.arithmetic,
             head,
             {job.sight, head.sequence, head.head, row},
@@ -344,16 +348,23 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
             static_cast<int>(threadIdx.x % QUAD),
             reinterpret_cast<double *>(tiles) + in_block * vea_scores_pitch(tile_keys),
             head.sums + int64_t{row - origin} * 2 * head.v.pitch};
-    const bool warp_has_rows = row / ROWS * ROWS < wanted.to;
-    own.find_offset();
+    if (job.slab == 0)
+        own.find_offset();
 
     const vea_span visited = vea_tiles_to_visit(&job, &head, {first, min(first + block_rows, wanted.to)});
-    for (int index = visited.from; index < visited.to; index++) {
+    const vea_span held = vea_tiles_of(vea_slab_span(&head.k, job.slab), tile_keys);
+    for (int index = max(visited.from, held.from); index < min(visited.to, held.to); index++) {
         __syncthreads(); // warps that keep in step find each other's K and V in the L1 cache
-        const Tile tile{index, index * tile_keys, min(tile_keys, head.sequence.keys - index * tile_keys)};
+        const Tile tile{index, index * tile_keys, min(tile_keys, head.sequence.keys - index * tile_keys),
+                        (index - held.from) * tile_keys};
         if (warp_has_rows && (vea_captures_tile(&job, index) || own.warp_sees(tile)))
             own.attend(tile);
     }
-    if (!job.surveys && row >= wanted.from && row < wanted.to)
+    __syncwarp(); // the row's other lanes have read its state
+    if (job.slab + 1 < job.slabs) {
+        if (warp_has_rows && own.lane == 0)
+            head.states[row] = own;
+    } else if (!job.surveys && row >= wanted.from && row < wanted.to) {
         own.finish();
+    }
 }

@@ -34,52 +34,71 @@ template <typename Value> __device__ double average(const vea_plane &plane, int 
     return live ? sum / live : 0;
 }
 
-// vea_butterflies_f64, by one warp.
-__device__ void transform(const vea_plane &plane, int row) {
-    for (int apart = 1; apart < plane.columns; apart *= 2) {
-        for (int pair = threadIdx.x % 32; pair < plane.columns / (2 * apart) * apart; pair += 32) {
-            const int column = pair / apart * 2 * apart + pair % apart;
-            double &first = plane.values[vea_held_at(&plane, row, column)];
-            double &second = plane.values[vea_held_at(&plane, row, column + apart)];
-            const double low = first, high = second;
-            first = low + high;
-            second = low - high;
+// One slab of a plane.
+struct Slab {
+    const vea_plane plane;
+    const vea_span rows;
+    const int inner_origin; // the row that the inner table starts at
+
+    __device__ Slab(const vea_plane &plane, int index)
+        : plane(plane), rows(vea_slab_span(&plane, index)),
+          inner_origin(vea_blocks_fit_slabs(&plane) ? rows.from : 0) {}
+
+    __device__ double &at(int row, int column) const {
+        return plane.values[vea_held_at(&plane, row - rows.from, column)];
+    }
+
+    // vea_butterflies_f64, by one warp.
+    __device__ void transform(int row) const {
+        for (int apart = 1; apart < plane.columns; apart *= 2) {
+            for (int pair = threadIdx.x % 32; pair < plane.columns / (2 * apart) * apart; pair += 32) {
+                const int column = pair / apart * 2 * apart + pair % apart;
+                double &first = at(row, column), &second = at(row, column + apart);
+                const double low = first, high = second;
+                first = low + high;
+                second = low - high;
+            }
+            __syncwarp();
         }
-        __syncwarp();
     }
-}
 
-// Raises a table to the magnitudes of a row, by one warp. Lanes that must share a block combine theirs first.
-__device__ void measure(const vea_plane &plane, const vea_blocks &blocks, double *table, int row) {
-    const int width = vea_block_width(&blocks, plane.columns);
-    const int lanes = width == plane.columns ? 32 : min(width & -width, 32);
-    for (int first = 0; first < plane.columns; first += 32) {
-        const int column = first + threadIdx.x % 32;
-        const bool inside = column < plane.columns;
+    // Raises a table to the magnitudes of a row, by one warp. Lanes that share a block combine theirs first.
+    __device__ void measure(const vea_blocks &blocks, double *table, int origin, int row) const {
+        const int width = vea_block_width(&blocks, plane.columns);
+        const int lanes = width == plane.columns ? 32 : min(width & -width, 32);
+        for (int first = 0; first < plane.columns; first += 32) {
+            const int column = first + threadIdx.x % 32;
+            const bool inside = column < plane.columns;
+            const double largest = largest_among(lanes, inside ? vea_magnitude(at(row, column)) : 0);
+            if (inside && column % lanes == 0)
+                raise_to(table + vea_block_of(&blocks, plane.columns, row - origin, column), largest);
+        }
+    }
+
+    __device__ double scale_at(int row, int column) const {
+        const vea_rounder &rounder = plane.rounder;
+        if (!plane.inner)
+            return 1;
         const double largest =
-            largest_among(lanes, inside ? vea_magnitude(plane.values[vea_held_at(&plane, row, column)]) : 0);
-        if (inside && column % lanes == 0)
-            raise_to(table + vea_block_of(&blocks, plane.columns, row, column), largest);
+            plane.inner[vea_block_of(&rounder.inner, plane.columns, row - inner_origin, column)];
+        const double outer =
+            plane.outer ? vea_outer_scale(
+                              &rounder, plane.outer[vea_block_of(&rounder.outer, plane.columns, row, column)])
+                        : 1;
+        return vea_block_scale(&rounder, rounder.scale, largest, outer);
     }
-}
+};
 
-__device__ double scale_at(const vea_plane &plane, int row, int column) {
-    const vea_rounder &rounder = plane.rounder;
-    if (!plane.inner)
-        return 1;
-    const double largest = plane.inner[vea_block_of(&rounder.inner, plane.columns, row, column)];
-    const double outer =
-        plane.outer
-            ? vea_outer_scale(&rounder, plane.outer[vea_block_of(&rounder.outer, plane.columns, row, column)])
-            : 1;
-    return vea_block_scale(&rounder, rounder.scale, largest, outer);
+__device__ void clear(double *values, int64_t count) {
+    for (int64_t index = first_thread(); index < count; index += all_threads())
+        values[index] = 0;
 }
 
 } // namespace vea::recipe
 
 using namespace vea::recipe;
 
-// The host gives every kernel the heads of a group, which only `balance` reads.
+// The host gives every kernel a number, which not all of them need.
 #define PLANE_KERNEL extern "C" __global__ __launch_bounds__(VEA_RECIPE_PLANE_THREADS) void
 
 // In these two a warp takes a column.
@@ -116,35 +135,49 @@ PLANE_KERNEL vea_recipe_balance(const vea_plane *planes, int group) {
         vea_balance_channel(planes, group, static_cast<int>(column));
 }
 
+// Takes away what the last slab left.
+PLANE_KERNEL vea_recipe_clear(const vea_plane *planes, int index) {
+    const Slab slab(planes[blockIdx.y], index);
+    const vea_plane &plane = slab.plane;
+    if (slab.rows.from == slab.rows.to)
+        return;
+    clear(plane.values, vea_held_size(&plane));
+    if (plane.inner && vea_blocks_fit_slabs(&plane))
+        clear(plane.inner, vea_table_size(&plane, &plane.rounder.inner, vea_most_slab_rows(&plane)));
+}
+
 // Reads, centres, balances, rotates and measures. A warp takes a row.
-PLANE_KERNEL vea_recipe_hold(const vea_plane *planes, int) {
-    const vea_plane plane = planes[blockIdx.y];
-    for (int row = first_thread() / 32; row < plane.rows; row += all_threads() / 32) {
+PLANE_KERNEL vea_recipe_hold(const vea_plane *planes, int index) {
+    const Slab slab(planes[blockIdx.y], index);
+    const vea_plane &plane = slab.plane;
+    for (int row = slab.rows.from + first_thread() / 32; row < slab.rows.to; row += all_threads() / 32) {
         if (!vea_row_is_live(&plane, row))
             continue;
         for (int column = threadIdx.x % 32; column < plane.columns; column += 32) {
             double value = read_centred(plane, row, column);
             value = plane.factors ? value * plane.factors[column] : value;
-            value = plane.rotates ? value * vea_rotation_factor(plane.columns, column) : value;
-            plane.values[vea_held_at(&plane, row, column)] = value;
+            slab.at(row, column) = plane.rotates ? value * vea_rotation_factor(plane.columns, column) : value;
         }
         __syncwarp();
         if (plane.rotates)
-            transform(plane, row);
+            slab.transform(row);
         if (plane.inner)
-            measure(plane, plane.rounder.inner, plane.inner, row);
+            slab.measure(plane.rounder.inner, plane.inner, slab.inner_origin, row);
         if (plane.outer)
-            measure(plane, plane.rounder.outer, plane.outer, row);
+            slab.measure(plane.rounder.outer, plane.outer, 0, row);
     }
 }
 
-PLANE_KERNEL vea_recipe_round(const vea_plane *planes, int) {
-    const vea_plane plane = planes[blockIdx.y];
+PLANE_KERNEL vea_recipe_round(const vea_plane *planes, int index) {
+    const Slab slab(planes[blockIdx.y], index);
+    const vea_plane &plane = slab.plane;
     double *target = static_cast<double *>(plane.target.data);
-    for (int row = first_thread() / 32; plane.rounder.is_on && row < plane.rows; row += all_threads() / 32) {
+    if (!plane.rounder.is_on)
+        return;
+    for (int row = slab.rows.from + first_thread() / 32; row < slab.rows.to; row += all_threads() / 32) {
         for (int column = threadIdx.x % 32; column < plane.columns; column += 32) {
-            double &value = plane.values[vea_held_at(&plane, row, column)];
-            value = vea_round(&plane.rounder, plane.rounder.mode, value, scale_at(plane, row, column),
+            double &value = slab.at(row, column);
+            value = vea_round(&plane.rounder, plane.rounder.mode, value, slab.scale_at(row, column),
                               vea_place_of(&plane, row, column));
             if (target)
                 target[row * plane.target.row_stride + column] = value;
@@ -152,13 +185,16 @@ PLANE_KERNEL vea_recipe_round(const vea_plane *planes, int) {
     }
 }
 
-PLANE_KERNEL vea_recipe_key_offsets(const vea_recipe_head *heads, int) {
+PLANE_KERNEL vea_recipe_key_offsets(const vea_recipe_head *heads, int slab) {
     const vea_recipe_head &head = heads[blockIdx.y];
     const vea_plane k = head.k;
-    const int64_t count = head.key_offsets ? int64_t{vea_mean_count(&head.q)} * k.rows : 0;
+    const vea_span keys = vea_slab_span(&k, slab);
+    const int pitch = vea_most_slab_rows(&k);
+    const int64_t count = head.key_offsets ? int64_t{vea_mean_count(&head.q)} * pitch : 0;
     for (int64_t index = first_thread(); index < count; index += all_threads()) {
-        const double *means = head.q.means + index / k.rows * k.columns;
-        const int key = static_cast<int>(index % k.rows), channels = vea_row_is_live(&k, key) ? k.columns : 0;
+        const double *means = head.q.means + index / pitch * k.columns;
+        const int key = keys.from + static_cast<int>(index % pitch);
+        const int channels = key < keys.to && vea_row_is_live(&k, key) ? k.columns : 0;
         double sum = 0;
         for (int channel = 0; channel < channels; channel++)
             sum = fma(means[channel], read_centred(k, key, channel), sum);

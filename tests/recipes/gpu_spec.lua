@@ -1,3 +1,4 @@
+local core = require "vea.base.core"
 local draws = require "tests.support.draws"
 local json = require "vea.base.json"
 local merge = require("vea.base.options").merge
@@ -83,6 +84,53 @@ describe("a recipe on the GPU #gpu", function()
             {},
             "heads"
         )
+    end)
+
+    -- The GPU holds about 2,048 keys at a time.
+    it("agrees with it across slabs of keys, for random recipes and problems #slabs", function()
+        needs.gpu(vea.recipe {})
+        for seed = 1, 60 do
+            local draw = draws.new(seed)
+            local given = draws.pattern_options(draw, { q_len = 20, kv_len = 7000, head_dim = 20 })
+            local options = { capture = draw(0, 2) == 0 }
+            expect_agreement(support.draw_fields(draw), vea.generate(given), options, "seed " .. seed)
+        end
+    end)
+
+    it("agrees with it where blocks, sums and sequences end at a slab or span two #slabs #small", function()
+        needs.gpu(vea.recipe {})
+        local spanning = { format = "int4", block = { 24, 4 }, interleave = { 4, 2 } }
+        local recipes = {
+            { base = "sage3", smooth_q = 16 },
+            { k = spanning, v = spanning, balance = true, rotate = true, smooth_v = true, output = "bf16" },
+            { p = { format = "e4m3", block = { 4, 0 } }, v = "mxfp4", smooth_k = true, maximum = "tile" },
+            { base = "nvfp4", tile_keys = 45, accumulate = { format = "f16", step = 16, flush = 1600 } },
+        }
+        for index, fields in ipairs(recipes) do
+            local problem = vea.generate {
+                kind = "outliers",
+                batch = 3,
+                q_len = 19,
+                kv_len = 4200,
+                head_dim = 8,
+                kv_lens = { 2048, 2049, 4200 },
+                causal = "bottom_right",
+                window = index % 2 == 0 and { 2100, 0 } or nil,
+            }
+            expect_agreement(fields, problem, { only = { rows = { 9, 19 } } }, "recipe " .. index)
+        end
+    end)
+
+    it("needs no more memory for ten times the keys", function()
+        needs.gpu(vea.recipe {})
+        local fp4, bytes = { base = "nvfp4", smooth_q = true, smooth_k = true, rotate = true }, {}
+        for index, keys in ipairs { 2048, 20480 } do
+            local problem = vea.generate { heads = 2, q_len = 16, kv_len = keys, head_dim = 32 }
+            support.run(fp4, problem, { device = "cuda" })
+            bytes[index] = tonumber(core.C.vea_last_workspace_bytes())
+        end
+        assert.is_true(bytes[1] > 0)
+        assert.equal(bytes[1], bytes[2])
     end)
 
     it("gives the CPU's bits, so that a saved run replays on either", function()
