@@ -9,6 +9,8 @@ local vea = require "vea"
 
 local parser = flags.parser("Time the NVFP4 recipe beside exact and PyTorch.")
 parser:option("--device", "On the CPU it takes the CPU time of one thread.", "cpu"):choices { "cpu", "cuda" }
+parser:option("--path", "The vector path; by default the best. PyTorch keeps to AVX2 under avx2.")
+    :choices(vea.cpu().paths)
 parser:option("--length", "Queries and keys.", "2048", tonumber)
 parser:option("--heads", "Heads.", "8", tonumber)
 parser:option("--repeats", "Each time is the best of so many, taken by turns.", "5", tonumber)
@@ -27,7 +29,7 @@ local fp4 = vea.recipe {
 }
 local problem =
     vea.generate { heads = args.heads, q_len = args.length, kv_len = args.length, device = args.device }
-vea.cpu { threads = on_cpu and 1 or nil }
+vea.cpu { threads = on_cpu and 1 or nil, path = args.path }
 
 local function run(variant, device)
     local where = { variant = variant, device = device }
@@ -43,8 +45,10 @@ end
 local function time_pytorch(folder)
     local stored, out = folder .. "/qkv.safetensors", folder .. "/out.npy"
     vea.save(stored, { q = problem.q, k = problem.k, v = problem.v })
-    local printed =
-        process.output { "python3", paths.experiments() .. "/bench_recipes_torch.py", stored, out }
+    local printed = process.output(
+        { "python3", paths.experiments() .. "/bench_recipes_torch.py", stored, out },
+        { env = args.path == "avx2" and { ATEN_CPU_CAPABILITY = "avx2", MKL_ENABLE_INSTRUCTIONS = "AVX2" } or nil }
+    )
     local in_fp64, in_fp32 = printed:match("(%S+)\n(%S+)")
     keep("fp4 in PyTorch, FP64", tonumber(in_fp64))
     keep("fp4 in PyTorch, FP32", tonumber(in_fp32))

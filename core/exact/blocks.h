@@ -15,6 +15,8 @@ enum { VEA_PANEL_ROWS = 16 };
 
 typedef double vea_panel_line[VEA_PANEL_ROWS];
 
+#define VEA_EACH_LANE _Pragma("omp simd") for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
+
 /* The doubles from one key to the next in a tile of K or V: an odd number of cache lines, so that a column
  * does not crowd into a few cache sets. */
 static inline int64_t vea_tile_stride(int32_t head_dim) {
@@ -36,6 +38,21 @@ void vea_panel_multiply(const vea_panel_product *product);
 void vea_panel_multiply_avx2(const vea_panel_product *product);
 void vea_panel_multiply_avx512(const vea_panel_product *product);
 
+/* line = vea_exact_exp(line - top). Each step waits for the last, so the lanes take them side by side. */
+VEA_ALWAYS_INLINE void vea_line_exp(double *restrict line, const double *restrict top) {
+    vea_panel_line shifted, rest, series;
+    VEA_EACH_LANE {
+        shifted[lane] = vea_exp_shifted(line[lane] - top[lane]);
+        rest[lane] = vea_exp_rest(line[lane] - top[lane], shifted[lane]);
+        series[lane] = vea_exp_coefficient(VEA_EXP_DEGREE);
+    }
+    VEA_UNROLLED
+    for (int32_t power = VEA_EXP_DEGREE - 1; power >= 0; power--) {
+        VEA_EACH_LANE series[lane] = fma(series[lane], rest[lane], vea_exp_coefficient(power));
+    }
+    VEA_EACH_LANE line[lane] = vea_exp_result(line[lane] - top[lane], shifted[lane], series[lane]);
+}
+
 /* Turns dot products into logits, and raises `top` to them. `biases` are those of vea_see_tile, or NULL in a
  * full tile. */
 VEA_ALWAYS_INLINE void vea_panel_logits(vea_panel_line *restrict scores, int32_t keys, const vea_sight *sight,
@@ -48,13 +65,9 @@ VEA_ALWAYS_INLINE void vea_panel_logits(vea_panel_line *restrict scores, int32_t
             for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
                 scores[key][lane] = vea_logit(scores[key][lane] * scale, softcap, bias[lane]);
         } else {
-#pragma omp simd
-            for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-                scores[key][lane] = vea_logit(scores[key][lane] * scale, 0, bias[lane]);
+            VEA_EACH_LANE scores[key][lane] = vea_logit(scores[key][lane] * scale, 0, bias[lane]);
         }
-#pragma omp simd
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-            top[lane] = scores[key][lane] > top[lane] ? scores[key][lane] : top[lane];
+        VEA_EACH_LANE top[lane] = scores[key][lane] > top[lane] ? scores[key][lane] : top[lane];
     }
 }
 

@@ -96,14 +96,10 @@ VEA_ALWAYS_INLINE void weigh(row_panel *restrict panel, vea_panel_line *restrict
     memcpy(top, panel->top, sizeof top);
     vea_panel_logits(scores, keys, sight, biases, top);
     for (int32_t key = 0; key < keys; key++) {
-#pragma omp simd
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
-            scores[key][lane] = vea_exact_exp(scores[key][lane] - top[lane]);
-            sum[lane] += scores[key][lane];
-        }
+        vea_line_exp(scores[key], top);
+        VEA_EACH_LANE sum[lane] += scores[key][lane];
     }
-#pragma omp simd
-    for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
+    VEA_EACH_LANE {
         rescale[lane] = vea_exact_exp(panel->top[lane] - top[lane]);
         panel->total[lane] = panel->total[lane] * rescale[lane] + sum[lane];
         panel->top[lane] = top[lane];

@@ -12,7 +12,7 @@
 #include "tensor/borrowed.h"
 
 /* Each task rounds all of K and V, so a block should be large; but there should be enough to go round. */
-enum { MOST_BLOCK_ROWS = 1024, LEAST_BLOCK_ROWS = 64, TASKS_PER_THREAD = 4 };
+enum { MOST_BLOCK_ROWS = 2048, LEAST_BLOCK_ROWS = 64, TASKS_PER_THREAD = 4 };
 
 typedef struct cpu_pass {
     vea_recipe_job job;

@@ -1,5 +1,6 @@
 #include "recipe/slabs.h"
 
+#include "recipe/in_f32.h"
 #include "rotation.h"
 #include "tensor/convert.h"
 
@@ -129,14 +130,15 @@ void vea_slab_mix(const vea_slab *slab) {
 
 VEA_ALWAYS_INLINE double largest_of(const double *values, int32_t count, double largest) {
     enum { LANES = 4 };
-    double lanes[LANES] = {largest};
+    double lanes[LANES] = {0};
     int32_t i = 0;
     for (; i + LANES <= count; i += LANES) {
 #pragma omp simd
         for (int32_t lane = 0; lane < LANES; lane++)
             lanes[lane] = vea_at_least(vea_magnitude(values[i + lane]), lanes[lane]);
     }
-    largest = vea_at_least(vea_at_least(lanes[0], lanes[1]), vea_at_least(lanes[2], lanes[3]));
+    for (int32_t lane = 0; lane < LANES; lane++)
+        largest = vea_at_least(lanes[lane], largest);
     for (; i < count; i++)
         largest = vea_at_least(vea_magnitude(values[i]), largest);
     return largest;
@@ -204,6 +206,14 @@ VEA_ALWAYS_INLINE void round_row(int32_t mode, const vea_rounder *rounder, doubl
         values[column] = vea_round(rounder, mode, values[column], scales[column], place + column);
 }
 
+VEA_ALWAYS_INLINE void round_row_in_f32(const vea_f32_format *format, double *values, const double *scales,
+                                        int32_t columns) {
+#pragma omp simd
+    for (int32_t column = 0; column < columns; column++)
+        values[column] =
+            vea_round_in_f32(format, values[column], vea_divisor(scales[column]), (float)scales[column]);
+}
+
 VEA_ALWAYS_INLINE void round_body(const vea_slab *slab) {
     const vea_plane *plane = slab->plane;
     const vea_rounder rounder = plane->rounder; /* which no store can change, so it stays in registers */
@@ -212,6 +222,8 @@ VEA_ALWAYS_INLINE void round_body(const vea_slab *slab) {
     double *scales = slab->room, *of_blocks = scales + vea_tile_stride(columns);
     double *table = plane->inner;
     int64_t first_group = 0, scaled_group = -1;
+    const vea_f32_format format = vea_f32_format_of(&rounder);
+    bool in_f32 = false;
     if (!table)
         table = of_blocks + vea_tile_stride(columns);
     if (measures_by_slab(plane)) {
@@ -223,11 +235,16 @@ VEA_ALWAYS_INLINE void round_body(const vea_slab *slab) {
     }
     for (int32_t row = slab->rows.from; row < slab->rows.to; row++) {
         const int64_t group = vea_row_group(blocks, row);
-        if (group != scaled_group)
+        if (group != scaled_group) {
             find_row_scales(plane, &rounder, row, table + (group - first_group) * count, of_blocks, scales);
+            in_f32 = vea_rounds_in_f32(&format, count == columns ? scales : of_blocks, count);
+        }
         scaled_group = group;
-        VEA_WITH_MODE(rounder.mode, round_row, &rounder, vea_slab_row(slab, row), scales, columns,
-                      vea_place_of(plane, row, 0));
+        if (in_f32)
+            round_row_in_f32(&format, vea_slab_row(slab, row), scales, columns);
+        else
+            VEA_WITH_MODE(rounder.mode, round_row, &rounder, vea_slab_row(slab, row), scales, columns,
+                          vea_place_of(plane, row, 0));
     }
 }
 

@@ -1,28 +1,37 @@
 #include "recipe/softmax.h"
 
+#include "recipe/in_f32.h"
 #include "recipe/slabs.h"
 #include "sight/sight.h"
 
-#define EACH_LANE _Pragma("omp simd") for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-
-VEA_ALWAYS_INLINE void logits_body(vea_recipe_tile *tile) {
-    vea_recipe_panel *panel = tile->panel;
-    const double scale = tile->job->sight.scale, softcap = tile->job->sight.softcap;
-    vea_panel_line tile_top;
-    EACH_LANE tile_top[lane] = -DBL_MAX;
+VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap, vea_panel_line *biases,
+                                    double *tile_top) {
+    const double scale = tile->job->sight.scale;
+    vea_panel_line offset, top; /* which no store can change, so they stay in registers */
+    memcpy(offset, tile->panel->offset, sizeof offset);
+    VEA_EACH_LANE top[lane] = -DBL_MAX;
     for (int32_t key = 0; key < tile->keys; key++) {
         double *line = tile->scores[key];
-        const double *biases = tile->biases ? tile->biases[key] : NULL;
         const double key_offset = tile->key_offsets ? tile->key_offsets[key * VEA_PANEL_ROWS] : 0;
-        EACH_LANE line[lane] = (line[lane] + key_offset + panel->offset[lane]) * scale;
+        VEA_EACH_LANE line[lane] = (line[lane] + key_offset + offset[lane]) * scale;
         for (int32_t lane = 0; softcap > 0 && lane < VEA_PANEL_ROWS; lane++)
             line[lane] = vea_logit(line[lane], softcap, 0);
         if (biases) {
-            EACH_LANE line[lane] = vea_logit(line[lane], 0, biases[lane]);
+            VEA_EACH_LANE line[lane] = vea_logit(line[lane], 0, biases[key][lane]);
         }
-        EACH_LANE tile_top[lane] = vea_at_least(line[lane], tile_top[lane]);
+        VEA_EACH_LANE top[lane] = vea_at_least(line[lane], top[lane]);
     }
-    EACH_LANE {
+    memcpy(tile_top, top, sizeof top);
+}
+
+VEA_ALWAYS_INLINE void logits_body(vea_recipe_tile *tile) {
+    vea_recipe_panel *panel = tile->panel;
+    vea_panel_line tile_top;
+    if (tile->biases || tile->job->sight.softcap > 0)
+        scale_scores(tile, tile->job->sight.softcap, tile->biases, tile_top);
+    else
+        scale_scores(tile, 0, NULL, tile_top);
+    VEA_EACH_LANE {
         const double before = panel->reference[lane];
         panel->top[lane] = vea_at_least(tile_top[lane], panel->top[lane]);
         panel->reference[lane] =
@@ -52,7 +61,11 @@ VEA_ALWAYS_INLINE void weigh_with(int32_t terms, vea_recipe_tile *tile) {
         double *line = tile->scores[key];
         prefetch_line(tile->panel->total, tile->head->v.columns, key);
         prefetch_line(tile->next_q, tile->head->q.columns, key);
-        EACH_LANE line[lane] = vea_weight(arithmetic, terms, line[lane] - reference[lane]);
+        if (terms == 0) {
+            vea_line_exp(line, reference);
+        } else {
+            VEA_EACH_LANE line[lane] = vea_weight(arithmetic, terms, line[lane] - reference[lane]);
+        }
     }
 }
 
@@ -78,7 +91,7 @@ VEA_ALWAYS_INLINE void measure_rows(const vea_recipe_tile *tile, vea_span keys, 
     vea_panel_line found = {0};
     for (int32_t key = keys.from; key < keys.to; key++) {
         const double *line = tile->scores[key];
-        EACH_LANE found[lane] = vea_at_least(fabs(line[lane]), found[lane]);
+        VEA_EACH_LANE found[lane] = vea_at_least(fabs(line[lane]), found[lane]);
     }
     memcpy(largest, found, sizeof found);
 }
@@ -127,39 +140,49 @@ VEA_ALWAYS_INLINE void round_block(int32_t mode, const vea_recipe_tile *tile, co
                                    vea_span keys, const double *scales) {
     const uint64_t first = vea_score_place(tile->job, tile->head, tile->panel->rows.from, tile->first_key);
     const uint64_t row_apart = tile->job->sight.kv_len;
-    /* This is vea_round. In one loop its chain of operations is too long for the processor to overlap. */
     vea_panel_line own; /* which no store can change */
     memcpy(own, scales, sizeof own);
     for (int32_t key = keys.from; key < keys.to; key++) {
         double *line = tile->scores[key];
-        EACH_LANE line[lane] = vea_quotient(rounder, line[lane], own[lane]);
+        VEA_EACH_LANE line[lane] =
+            vea_round(rounder, mode, line[lane], own[lane], first + key + lane * row_apart);
+    }
+}
+
+VEA_ALWAYS_INLINE void round_block_in_f32(const vea_recipe_tile *tile, const vea_f32_format *format,
+                                          vea_span keys, const double *scales) {
+    vea_panel_line divisors;
+    float factors[VEA_PANEL_ROWS];
+    VEA_EACH_LANE {
+        divisors[lane] = vea_divisor(scales[lane]);
+        factors[lane] = (float)scales[lane];
     }
     for (int32_t key = keys.from; key < keys.to; key++) {
         double *line = tile->scores[key];
-        EACH_LANE line[lane] = vea_round_unscaled(rounder, mode, line[lane], first + key + lane * row_apart);
-    }
-    for (int32_t key = keys.from; key < keys.to; key++) {
-        double *line = tile->scores[key];
-        EACH_LANE line[lane] = vea_as_scaled(rounder, line[lane] * own[lane]);
+        VEA_EACH_LANE line[lane] = vea_round_in_f32(format, line[lane], divisors[lane], factors[lane]);
     }
 }
 
 VEA_ALWAYS_INLINE void round_body(vea_recipe_tile *tile) {
     const vea_rounder rounder = tile->job->arithmetic.p;
+    const vea_f32_format format = vea_f32_format_of(&rounder);
     for (int32_t from = 0; from < tile->keys;) {
         const vea_span outer_keys = block_from(tile, &rounder.outer, from);
         vea_panel_line outer, largest, scales;
         find_largest(tile, &rounder.outer, tile->head->p_outer, outer_keys, largest);
-        EACH_LANE outer[lane] = 1;
+        VEA_EACH_LANE outer[lane] = 1;
         if (rounder.has_outer) {
-            EACH_LANE outer[lane] = vea_outer_scale(&rounder, largest[lane]);
+            VEA_EACH_LANE outer[lane] = vea_outer_scale(&rounder, largest[lane]);
         }
         while (from < outer_keys.to) {
             const vea_span keys = block_from(tile, &rounder.inner, from);
             find_largest(tile, &rounder.inner, tile->head->p_inner, keys, largest);
             memcpy(scales, outer, sizeof scales);
             vea_find_scales(&rounder, largest, VEA_PANEL_ROWS, scales);
-            VEA_WITH_MODE(rounder.mode, round_block, tile, &rounder, keys, scales);
+            if (vea_rounds_in_f32(&format, scales, VEA_PANEL_ROWS))
+                round_block_in_f32(tile, &format, keys, scales);
+            else
+                VEA_WITH_MODE(rounder.mode, round_block, tile, &rounder, keys, scales);
             from = keys.to;
         }
     }
@@ -174,13 +197,17 @@ void vea_tile_round(vea_recipe_tile *tile) {
 
 /* In four strands, as the four lanes that hold a row do it on the GPU. */
 VEA_ALWAYS_INLINE void sum_body(vea_recipe_tile *tile) {
-    vea_panel_line strands[4] = {{0}};
+    vea_panel_line strands[4];
     double *denominator = tile->panel->denominator;
-    for (int32_t key = 0; key < tile->keys; key++) {
-        const double *line = tile->scores[key];
-        EACH_LANE strands[key % 4][lane] += line[lane];
+    for (int32_t strand = 0; strand < 4; strand++) {
+        vea_panel_line sum = {0};
+        for (int32_t key = strand; key < tile->keys; key += 4) {
+            const double *line = tile->scores[key];
+            VEA_EACH_LANE sum[lane] += line[lane];
+        }
+        memcpy(strands[strand], sum, sizeof sum);
     }
-    EACH_LANE {
+    VEA_EACH_LANE {
         tile->sum[lane] = (strands[0][lane] + strands[1][lane]) + (strands[2][lane] + strands[3][lane]);
         denominator[lane] = denominator[lane] * tile->rescale[lane] + tile->sum[lane];
     }
@@ -199,7 +226,7 @@ VEA_ALWAYS_INLINE void round_accumulator(int32_t mode, const vea_recipe_tile *ti
         vea_score_place(tile->job, tile->head, tile->panel->rows.from, last_key) * channels;
     for (uint64_t channel = 0; channel < channels; channel++) {
         double *line = tile->panel->accumulator[channel];
-        EACH_LANE line[lane] =
+        VEA_EACH_LANE line[lane] =
             vea_round_unscaled(&rounder, mode, line[lane], first + channel + lane * row_apart);
     }
 }
@@ -207,14 +234,14 @@ VEA_ALWAYS_INLINE void round_accumulator(int32_t mode, const vea_recipe_tile *ti
 /* total = total * rescale + accumulator, where either of those two may be left out. */
 VEA_ALWAYS_INLINE void update_total(const vea_recipe_tile *tile, const double *rescale, bool flushes) {
     vea_panel_line factor;
-    EACH_LANE factor[lane] = rescale ? rescale[lane] : 1;
+    VEA_EACH_LANE factor[lane] = rescale ? rescale[lane] : 1;
     for (int32_t channel = 0; channel < tile->head->v.columns; channel++) {
         double *total = tile->panel->total[channel];
         const double *accumulator = tile->panel->accumulator[channel];
         if (flushes) {
-            EACH_LANE total[lane] = total[lane] * factor[lane] + accumulator[lane];
+            VEA_EACH_LANE total[lane] = total[lane] * factor[lane] + accumulator[lane];
         } else {
-            EACH_LANE total[lane] *= factor[lane];
+            VEA_EACH_LANE total[lane] *= factor[lane];
         }
     }
 }
@@ -224,7 +251,7 @@ VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *valu
     const int32_t channels = tile->head->v.columns;
     vea_recipe_panel *panel = tile->panel;
     vea_panel_line ones;
-    EACH_LANE ones[lane] = 1;
+    VEA_EACH_LANE ones[lane] = 1;
     /* The tile that should have flushed it was skipped. */
     if (panel->flush_period != VEA_FLUSHED &&
         panel->flush_period != vea_flush_period(arithmetic, tile->first_key)) {

@@ -52,6 +52,10 @@ VEA_SHARED double vea_as_scaled(const vea_rounder *rounder, double value) {
                              ~dropped);
 }
 
+VEA_SHARED double vea_divisor(double scale) {
+    return scale > 0 ? scale : 1;
+}
+
 /* The scale of an outer block, from its largest magnitude. */
 VEA_SHARED double vea_outer_scale(const vea_rounder *rounder, double largest) {
     return vea_as_scaled(rounder, largest / (rounder->range * rounder->scale_format.largest));
@@ -68,7 +72,7 @@ VEA_SHARED double vea_block_scale(const vea_rounder *rounder, int32_t kind, doub
     const double ratio = vea_as_scaled(rounder, largest / rounder->range);
     if (kind == VEA_F32_SCALE)
         return ratio;
-    const double inner = vea_as_scaled(rounder, ratio / (outer > 0 ? outer : 1));
+    const double inner = vea_as_scaled(rounder, ratio / vea_divisor(outer));
     return vea_as_scaled(rounder, vea_round_to(&rounder->scale_format, VEA_TO_NEAREST, inner, 0) * outer);
 }
 
@@ -92,13 +96,9 @@ VEA_SHARED double vea_round_unscaled(const vea_rounder *rounder, int32_t mode, d
     return vea_round_to(&rounder->format, mode, value, chance);
 }
 
-VEA_SHARED double vea_quotient(const vea_rounder *rounder, double value, double scale) {
-    return vea_as_scaled(rounder, value / (scale > 0 ? scale : 1));
-}
-
 VEA_SHARED double vea_round(const vea_rounder *rounder, int32_t mode, double value, double scale,
                             uint64_t place) {
-    const double quotient = vea_quotient(rounder, value, scale);
+    const double quotient = vea_as_scaled(rounder, value / vea_divisor(scale));
     return vea_as_scaled(rounder, vea_round_unscaled(rounder, mode, quotient, place) * scale);
 }
 

@@ -177,6 +177,20 @@ describe("a recipe", function()
         end
     end)
 
+    -- Scales near 1 take a faster way, in FP32.
+    it("rounds a tensor alike at any magnitude, ties included", function()
+        local ties = (vea.randn({ 64, 64 }, { dtype = "f64" }) * 16):round():clamp(-28, 28) / 4
+        for _, tensor in ipairs { ties, vea.randn({ 64, 70 }, { dtype = "f64" }) ^ 9 } do
+            for _, rounding in ipairs { "nvfp4", "e5m2", "int4", "uint24", { format = "e2m1", range = 8 } } do
+                local want = tensor:fake_quantize(rounding)
+                for _, power in ipairs { -400, -130, -80, -70, 70, 80, 120, 400 } do
+                    local got = (tensor * 2 ^ power):fake_quantize(rounding) / 2 ^ power
+                    vea.expect(got:bits(), want:bits())
+                end
+            end
+        end
+    end)
+
     it("is not moved by hidden keys, padded queries or other packed sequences", function()
         for seed = 1, 20 do
             local draw = draws.new(seed)
