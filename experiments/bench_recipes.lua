@@ -45,9 +45,10 @@ end
 local function time_pytorch(folder)
     local stored, out = folder .. "/qkv.safetensors", folder .. "/out.npy"
     vea.save(stored, { q = problem.q, k = problem.k, v = problem.v })
+    local avx2 = { ATEN_CPU_CAPABILITY = "avx2", MKL_ENABLE_INSTRUCTIONS = "AVX2" }
     local printed = process.output(
         { "python3", paths.experiments() .. "/bench_recipes_torch.py", stored, out },
-        { env = args.path == "avx2" and { ATEN_CPU_CAPABILITY = "avx2", MKL_ENABLE_INSTRUCTIONS = "AVX2" } or nil }
+        { env = args.path == "avx2" and avx2 or nil }
     )
     local in_fp64, in_fp32 = printed:match("(%S+)\n(%S+)")
     keep("fp4 in PyTorch, FP64", tonumber(in_fp64))
