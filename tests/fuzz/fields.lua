@@ -10,7 +10,8 @@ M.ODD_VALUES =
 
 local WORDS = [[f64 f32 f16 bf16 e4m3 e5m2 i8 u8 i32 i64 nan inf -inf true bhnd bnhd bottom_right none cpu
     cuda cuda:9 hopper prototype reference block warp thread failure _nonfinite kv_lens clocks q k v row auto
-    window mask bias block_mask q_lens cu_seqlens cu_seqlens_q cu_seqlens_k sinks registered recipe -1,0 1,1]]
+    window mask bias block_mask q_lens cu_seqlens cu_seqlens_q cu_seqlens_k sinks registered recipe -1,0 1,1
+    lua e2m1 e8m0 e9m40 e1m0 int2 uint32 nvfp4 mxfp8 stochastic zero linear tile outer interleave range]]
 local ANY_VALUES =
     { true, 1, 2, 64, 65, 256, 2 ^ 16, 2 ^ 53, 1e-300, 3e38, "\194\155", "a\0b", ("a"):rep(300) }
 for word in WORDS:gmatch("%S+") do

@@ -120,6 +120,21 @@ local function without_inputs(seed)
     return json.encode(described)
 end
 
+--- It has every field of a recipe and of a rounding.
+local full_recipe = vea.recipe {
+    base = vea.recipes.sage3,
+    q = { format = "int4", block = { 2, 0 }, interleave = { 2, 1 }, range = 6 },
+    v = { format = "e5m2", scale = "e8m0", rounding = "stochastic", seed = 1 },
+    accumulate = { format = "f16", rounding = "zero", step = 2, flush = 4 },
+    output = "bf16",
+    smooth_v = true,
+    balance = true,
+    rotate = true,
+    tile_keys = 4,
+    exp = { 1, 0.7, 0.3 },
+    denominator = "rounded",
+}
+
 local run = {}
 
 local sound_run = vea.attention(small_problem("bhnd"), { device = "cpu", capture = true })
@@ -145,6 +160,11 @@ function run.seeds()
     } do
         vea.attention(packed_problem(), options.merge(settings, { device = "cpu", capture = true }))
             :save(path)
+        table.insert(seeds, describe_file(path))
+    end
+    for index, variant in ipairs { full_recipe, vea.recipes.fa3 } do
+        local problem = index == 1 and masked_problem() or packed_problem()
+        vea.attention(problem, { variant = variant, device = "cpu", capture = true }):save(path)
         table.insert(seeds, describe_file(path))
     end
     table.insert(seeds, without_inputs(seeds[1]))
