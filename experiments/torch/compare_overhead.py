@@ -1,11 +1,13 @@
-"""What vea costs and gains outside its kernels, in three parts.
+"""What vea costs and gains outside its kernels, in four parts.
 
 host: the host's time for a call. swap: four layers of Llama 3 8B under `swap`. models: some layers of four
-models with attn_implementation="vea". The weights are random, and the last two parts need Transformers.
+models with attn_implementation="vea". Both need Transformers. diffusion: some layers of Flux and Wan under
+`swap`, which needs diffusers. The weights are random.
 """
 
 import argparse
 import importlib
+import math
 import statistics
 import sys
 import time
@@ -19,7 +21,7 @@ import torch
 import vea_torch
 from torch.nn.functional import scaled_dot_product_attention
 
-PARTS = ("host", "swap", "models")
+PARTS = ("host", "swap", "models", "diffusion")
 ROUNDS = 7
 CALLS = 200  # few enough for the GPU's queue to hold, so that the host never waits
 SIZES = (
@@ -131,18 +133,21 @@ def build(model: Model, device: str) -> Any:
         return transformers.AutoModel.from_config(config, **settings).eval()
 
 
+def print_swapped(name: str, call: Callable[[], object], variants: list[str], count: int) -> None:
+    entries: dict[str, tuple[Setting, Callable[[], object]]] = {"own": (nullcontext, call)}
+    entries |= {variant: (partial(vea_torch.swap, variant), call) for variant in variants}
+    times = by_turns(entries, count, waits=True, rounds=ROUNDS if count > 1 else 3)
+    speeds = "".join(f"  {variant} {times['own'] / times[variant]:.3f}" for variant in variants)
+    print(f"  {name:<20}{1e3 * times['own']:>9.2f} ms{speeds}", flush=True)
+
+
 def swap_speed(device: str, variants: list[str]) -> None:
     model, is_dry = build(MODELS["Llama 3 8B"], device), device == "cpu"
     print("\nFour Llama layers under swap, over their own speed")
     for name, (batch, tokens, cached) in WORK.items():
         shrink = 512 if is_dry else 1
         call = forward_pass(model, batch, max(1, tokens // shrink), cached // shrink)
-        entries: dict[str, tuple[Setting, Callable[[], object]]] = {"own": (nullcontext, call)}
-        entries |= {variant: (partial(vea_torch.swap, variant), call) for variant in variants}
-        count = 1 if is_dry else min(20, max(1, 16384 // tokens))
-        times = by_turns(entries, count, waits=True, rounds=ROUNDS if count > 1 else 3)
-        speeds = "".join(f"  {variant} {times['own'] / times[variant]:.3f}" for variant in variants)
-        print(f"  {name:<20}{1e3 * times['own']:>9.2f} ms{speeds}", flush=True)
+        print_swapped(name, call, variants, 1 if is_dry else min(20, max(1, 16384 // tokens)))
 
 
 @contextmanager
@@ -166,6 +171,42 @@ def model_speeds(device: str) -> None:
         )
 
 
+def flux(diffusers: Any, is_tiny: bool) -> tuple[Any, dict[str, torch.Tensor], int]:
+    """FLUX.1 at 2048 x 2048: the model, its arguments and the number of tokens."""
+    heads, patches, words = (1, 16, 4) if is_tiny else (24, 16384, 512)
+    model = diffusers.FluxTransformer2DModel(num_attention_heads=heads, num_layers=1, num_single_layers=2)
+    arguments = {
+        "hidden_states": torch.randn(1, patches, 64),
+        "encoder_hidden_states": torch.randn(1, words, 4096),
+        "pooled_projections": torch.randn(1, 768),
+        "img_ids": torch.randn(patches, 3),
+        "txt_ids": torch.zeros(words, 3),
+    }
+    return model, arguments, patches + words
+
+
+def wan(diffusers: Any, is_tiny: bool) -> tuple[Any, dict[str, torch.Tensor], int]:
+    """Wan 2.1 14B on 81 frames of 480 x 832."""
+    heads, latents = (1, (1, 4, 4)) if is_tiny else (40, (21, 60, 104))
+    model = diffusers.WanTransformer3DModel(num_attention_heads=heads, num_layers=2)
+    arguments = {
+        "hidden_states": torch.randn(1, 16, *latents),
+        "encoder_hidden_states": torch.randn(1, 512, 4096),
+    }
+    return model, arguments, math.prod(latents) // 4
+
+
+def diffusion_speeds(device: str, variants: list[str]) -> None:
+    diffusers = importlib.import_module("diffusers")
+    print("\nA denoising step under swap, over its own speed")
+    for name, make in (("FLUX.1", flux), ("Wan 14B", wan)):
+        with torch.device(device):
+            model, arguments, tokens = make(diffusers, device == "cpu")
+            arguments["timestep"] = torch.ones(1)
+        call = partial(model.bfloat16().eval(), **{key: x.bfloat16() for key, x in arguments.items()})
+        print_swapped(f"{name}, {tokens:,}", call, variants, 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ["auto", *vea_torch.variants()]
@@ -187,6 +228,8 @@ def main() -> None:
             swap_speed(device, args.variants)
         if "models" in args.parts:
             model_speeds(device)
+        if "diffusion" in args.parts:
+            diffusion_speeds(device, args.variants)
 
 
 if __name__ == "__main__":

@@ -128,5 +128,6 @@ def test_compare_speed_py_reports_a_wrong_contender_and_goes_on(run, monkeypatch
 
 def test_compare_overhead_py_runs_each_workload(run):
     pytest.importorskip("transformers")
+    pytest.importorskip("diffusers")
     text = run("compare_overhead.py", "--dry-run", "--variants", "auto", "hopper")
-    assert text.count("x PyTorch's") == 8 and text.count(" ms  auto ") == text.count(" ms  vea ") == 4
+    assert text.count("x PyTorch's") == 8 and text.count(" ms  auto ") == 6 and text.count(" ms  vea ") == 4
