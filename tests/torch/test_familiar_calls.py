@@ -13,7 +13,7 @@ from vea_torch.sage import sageattn, sageattn_varlen
 
 # The axes of FlashAttention-3's forward tests, at small sizes. Each point draws the rest.
 GRID = list(itertools.product(("batched", "packed", "used"), (False, True), (False, True), (False, True)))
-LENGTHS = [(1, 1), (1, 139), (64, 128), (113, 203), (203, 113), (130, 130)]
+LENGTHS = [(1, 1), (1, 139), (64, 128), (113, 203), (203, 113), (130, 130), (139, 3)]
 HEAD_SIZES = [(32, 32), (64, 64), (64, 256), (96, 96), (128, 128), (192, 128), (256, 256)]
 DTYPES = [torch.bfloat16, torch.float16, torch.float8_e4m3fn]
 
@@ -36,12 +36,16 @@ def test_flash_attention_3s_grid(form, causal, is_local, is_chunked):
     for (queries, keys), dtype in zip(choose.sample(LENGTHS, 3), DTYPES, strict=True):
         (head_dim, v_dim), kv_heads = choose.choice(HEAD_SIZES), choose.choice([1, 2, 6])
         shapes = (queries, 6, head_dim), (keys, kv_heads, head_dim), (keys, kv_heads, v_dim)
-        tensors = [torch.randn(2, *shape).to(dtype) for shape in shapes]
+        softcap = choose.choice([0.0, 15.0])
+        gains = softcap / 4 or 1, 1, 1  # so that the cap bites
+        tensors = [
+            (gain * torch.randn(2, *shape)).to(dtype) for gain, shape in zip(gains, shapes, strict=True)
+        ]
         pattern = {
             "causal": causal,
             "window_size": (choose.randrange(keys), choose.randrange(keys)) if is_local else (-1, -1),
             "attention_chunk": choose.randint(1, 2 * keys) if is_chunked else 0,
-            "softcap": choose.choice([0.0, 15.0]),
+            "softcap": softcap,
         }
         settings = pattern | {
             "num_splits": choose.choice([0, 1, 3]),
@@ -54,6 +58,7 @@ def test_flash_attention_3s_grid(form, causal, is_local, is_chunked):
                 descale = settings[f"{name}_descale"] = torch.rand(2, kv_heads) + 0.25
                 x *= descale.repeat_interleave(x.size(2) // kv_heads, 1)[:, None, :, None]
         q_lens, kv_lens = ([n, n if form == "batched" else (n + 1) // 2] for n in (queries, keys))
+        kv_lens[1] *= form == "batched" or choose.random() < 0.8
         lengths = q_lens, kv_lens, kv_lens
         want = [
             one_sequence(*(x[b, : n[b]] for x, n in zip(floats, lengths, strict=True)), **pattern)
@@ -63,6 +68,7 @@ def test_flash_attention_3s_grid(form, causal, is_local, is_chunked):
         if form == "packed":
             packed = [torch.cat([x[0], x[1, : n[1]]]) for x, n in zip(tensors, lengths, strict=True)]
             offsets = [torch.tensor([0, n[0], sum(n)], dtype=torch.int32) for n in lengths[:2]]
+            settings["window_size"] = torch.tensor(settings["window_size"])  # as the original's test gives it
             out, lse = flash_attn_varlen_func(*packed, *offsets, queries, keys, **settings)
         else:
             if form == "used":
