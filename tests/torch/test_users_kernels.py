@@ -1,6 +1,7 @@
 """Python functions and .cu files as variants, and vea_torch.check."""
 
 import ctypes
+import faulthandler
 import shutil
 from pathlib import Path
 
@@ -35,9 +36,11 @@ def test_check_passes_a_closure_and_describes_its_bug():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU a closure runs in the caller's process")
 def test_check_outlives_a_crash():
-    result = vea_torch.check(
-        lambda q, k, v: ctypes.string_at(0) if q.size(0) == 3 else sdpa(q, k, v), **QUICK
-    )
+    def crashing(q, k, v):
+        faulthandler.disable()  # in the child, or pytest's would print a fatal error into a good run's log
+        return ctypes.string_at(0) if q.size(0) == 3 else sdpa(q, k, v)
+
+    result = vea_torch.check(crashing, **QUICK)
     assert result.counts["fault"] == 1 and result.counts["passed"] > 5, result
 
 
