@@ -52,6 +52,17 @@ typedef struct vea_q_recipe {
     int32_t rotate;
 } vea_q_recipe;
 
+/* For a kernel that starts beside the quantizer: a KV head's K, V and scales are there once its count has
+ * reached the goal. Only the built-in kernels are launched so. */
+typedef struct vea_progress {
+    uint32_t *counts; /* NULL otherwise */
+    uint32_t goal;
+    int32_t
+        overlaps; /* the quantizer holds only some SMs, so some thread blocks start long before the rest */
+} vea_progress;
+
+enum { VEA_COUNT_WORDS = 8 }; /* a count has a sector of the L2 to itself */
+
 enum { VEA_PART_EXTRA = 4 }; /* after a part's totals come its d and its m */
 
 typedef struct vea_launch {
@@ -95,7 +106,13 @@ typedef struct vea_launch {
     vea_tile_map tile_map;     /* if vea_has_mask_tensor */
     float *parts; /* with splits, [splits, batch, heads, q_len, padded_v_dim + VEA_PART_EXTRA] to work in */
     void *workspace; /* of a kernel with its own launch: aligned to 256 bytes, and holding anything */
+    vea_progress progress;
 } vea_launch;
+
+/* `kv_head` counts through the batch. */
+VEA_INLINE uint32_t *vea_count_of(const vea_progress *progress, int64_t kv_head) {
+    return progress->counts + kv_head * VEA_COUNT_WORDS;
+}
 
 VEA_INLINE int vea_has_wide_qk(const vea_launch *launch) {
     return launch->wide_k.type != 0;

@@ -3,6 +3,7 @@
 #define VEA_KERNELS_QUANTIZE_JOB_H
 
 #include "contract.h"
+#include "tensor_map.h"
 
 enum {
     VEA_QUANTIZE_RUN = 8,
@@ -10,16 +11,19 @@ enum {
     VEA_QUANTIZE_ROWS = 128,  /* that a block codes at a time; a group's span divides it */
     VEA_QUANTIZE_CHUNK = 512, /* keys whose statistics a block gathers at a time */
     VEA_QUANTIZE_MAX_DIM = 256,
-    VEA_QUANTIZE_SHARED_BYTES =
-        192,                        /* for each channel of a block: its strands' statistics, or a tile of V */
-    VEA_RESIDENT_SHARED_BYTES = 768 /* the same in resident.cu, with half a chunk */
+    /* For each channel of a block: its strands' statistics, or a tile of V. */
+    VEA_QUANTIZE_SHARED_BYTES = 256
 };
 
-enum { VEA_SURVEY_PHASE = 1, VEA_CODE_PHASE = 2 };
-
-typedef struct vea_channel_statistics {
+typedef struct __attribute__((aligned(16))) vea_channel_statistics {
     float sum, low, high;
 } vea_channel_statistics;
+
+/* What a head's keys come to, for K and for V. */
+typedef struct __attribute__((aligned(16))) vea_head_summary {
+    float means[2][VEA_QUANTIZE_MAX_DIM], factors[2][VEA_QUANTIZE_MAX_DIM];
+    int32_t sound; /* all of them are finite */
+} vea_head_summary;
 
 /* The launch has the parts that an attention kernel reads. Any pointer here may be NULL. */
 typedef struct vea_quantize_job {
@@ -29,13 +33,32 @@ typedef struct vea_quantize_job {
     int32_t keeps_qk;  /* they are plain copies */
     vea_row_scales q_pools;
     float *q_mean, *balance, *k_mean;
-    vea_channel_statistics *statistics; /* [batch * kv_heads, chunks, K and V, 8 * runs] */
-    int32_t chunks;                     /* of one head, as pieces */
-    int32_t phases, ranks;              /* so many blocks share a head of K and V */
-    int32_t tile_keys;
+    vea_channel_statistics *statistics; /* [batch * kv_heads, chunks, K and V, channels] */
+    vea_head_summary *summaries;        /* [sequences, kv_heads], for flow.cu */
+    int32_t chunks, channels;           /* of one head, as pieces; 8 * runs */
+    int32_t ranks;                      /* so many blocks share a head of K and V */
+    int32_t is_surveyed;                /* by the launch before; or else `ranks` is 1 */
     int32_t smooth_k, smooth_v;
     float k_clip, v_range;
 } vea_quantize_job;
+
+enum {
+    VEA_FLOW_STAGES = 3, /* survey, summarise and code */
+    VEA_FLOW_CREWS = 3,
+    VEA_FLOW_THREADS = 640,
+    VEA_FLOW_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
+    VEA_FLOW_SHARED_BYTES = 208 * 1024
+};
+
+/* The third argument of flow.cu's kernels. */
+typedef struct vea_flow {
+    vea_tensor_map k, v;
+    vea_progress progress;
+    uint32_t *tickets;
+    int32_t heads;                  /* batch * kv_heads */
+    int32_t items[VEA_FLOW_STAGES]; /* of a head */
+    int32_t lags[VEA_FLOW_STAGES];  /* in heads, behind the survey */
+} vea_flow;
 
 /* The argument of the kernel that moves V between a caller's tensor and the launch's packed form. */
 enum { VEA_FROM_V, VEA_FROM_PACKED_V, VEA_TO_V };

@@ -118,9 +118,9 @@ __device__ void sort_block(const vea_launch &launch) {
               head = flat_head % map.heads;
     const int first_row = blockIdx.x % map.blocks * VEA_MAP_ROWS, lane = threadIdx.x % 32;
     const vea_sequence sequence = vea_sequence_at(&launch.sight, batch);
-    const vea_span reach = vea_tiles_of(
-        vea_band(&launch.sight, &sequence, first_row, min(first_row + VEA_MAP_ROWS, sequence.rows) - 1),
-        VEA_MAP_KEYS);
+    const int last_row = min(first_row + VEA_MAP_ROWS, sequence.rows) - 1;
+    const vea_span reach =
+        vea_tiles_of(vea_band(&launch.sight, &sequence, first_row, last_row), VEA_MAP_KEYS);
     uint8_t *live = const_cast<uint8_t *>(live_keys(launch, batch, vea_kv_head(&launch, head)));
     if (threadIdx.x < 2)
         seeing_rows[threadIdx.x] = firm_rows[threadIdx.x] = 0;
@@ -157,18 +157,29 @@ __device__ void sort_block(const vea_launch &launch) {
             mark_live(live + tile * VEA_MAP_KEYS, columns);
     };
 
-    // Each lane first rules out one tile, if the band or a single flag of the block mask can.
+    // Each lane first settles one tile, if the band and a single flag of the block mask can.
     const vea_sight &sight = launch.sight;
     const bool has_one_flag =
         sight.block_mask.data && !map.block_mask.data && sight.block_rows % VEA_MAP_ROWS == 0;
+    const bool flag_says_all = has_one_flag && !sight.mask.data && !sight.bias.data;
+    const vea_span of_all_rows{vea_band(&sight, &sequence, last_row, last_row).from,
+                               vea_band(&sight, &sequence, first_row, first_row).to};
     for (int first = threadIdx.x / 32; first < map.tiles; first += 32 * WARPS) {
-        const int tile = first + lane * WARPS;
-        const bool may_count =
-            tile >= reach.from && tile < reach.to &&
-            (!has_one_flag || block_mask_keeps(sight, batch, head, first_row, tile * VEA_MAP_KEYS));
-        if (tile < map.tiles && !may_count)
-            map.kinds[int64_t{blockIdx.x} * map.tiles + tile] = VEA_SKIPPED_TILE;
-        for (uint32_t left = __ballot_sync(ALL_LANES, may_count); left; left &= left - 1)
+        const int tile = first + lane * WARPS, key = tile * VEA_MAP_KEYS;
+        const bool may_count = tile >= reach.from && tile < reach.to &&
+                               (!has_one_flag || block_mask_keeps(sight, batch, head, first_row, key));
+        const bool is_full = may_count && flag_says_all && last_row >= first_row && key >= of_all_rows.from &&
+                             key + VEA_MAP_KEYS <= of_all_rows.to;
+        if (tile < map.tiles && (is_full || !may_count))
+            map.kinds[int64_t{blockIdx.x} * map.tiles + tile] =
+                is_full ? VEA_FULL_TILE * 5 : VEA_SKIPPED_TILE;
+        for (uint32_t left = __ballot_sync(ALL_LANES, is_full); left; left &= left - 1) {
+            reinterpret_cast<uint32_t *>(live + (first + (__ffs(left) - 1) * WARPS) * VEA_MAP_KEYS)[lane] =
+                0x01010101;
+            sees[0] = firm[0] = first_row + lane <= last_row;
+            sees[1] = firm[1] = first_row + 32 + lane <= last_row;
+        }
+        for (uint32_t left = __ballot_sync(ALL_LANES, may_count && !is_full); left; left &= left - 1)
             sort_tile(first + (__ffs(left) - 1) * WARPS);
     }
 

@@ -132,9 +132,10 @@ vea_status vea_attention_v2(const vea_variant *variant, const vea_problem_v2 *pr
     const int32_t gpu = staged.device.index;
     VEA_TRY(check_for_stream(&staged, problem));
     VEA_TRY(vea_lay_out(&staged, workspace_share(&staged), "the workspace", call->workspace));
-    const vea_launch launch = vea_staged_launch(&staged, &out, &call->lse);
+    vea_launch launch = vea_staged_launch(&staged, &out, &call->lse);
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));
-    VEA_TRY(vea_quantize_on_gpu(problem, &staged.plan, staged.parts, &launch, call->stream));
+    VEA_TRY(vea_quantize_on_gpu(problem, &staged.plan, staged.parts, &launch, call->stream,
+                                vea_starts_early(variant, &launch) ? &launch.progress : NULL));
     return vea_variant_launch(variant, &launch, gpu, call->stream, !staged.plan.kv_is_kept);
 }
 
@@ -167,7 +168,7 @@ static vea_status fill_kept(vea_staged *staged, const vea_problem_v2 *problem, v
                         (vea_buffer){(char *)kept.data + used, kept.bytes - used}));
     const vea_launch launch = vea_staged_launch(staged, &absent, &absent);
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, staged->device.index, stream));
-    return vea_quantize_on_gpu(problem, &staged->plan, staged->parts, &launch, stream);
+    return vea_quantize_on_gpu(problem, &staged->plan, staged->parts, &launch, stream, NULL);
 }
 
 vea_status vea_keep_kv(const vea_variant *variant, const vea_problem_v2 *problem,

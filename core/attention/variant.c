@@ -133,7 +133,7 @@ vea_status vea_variant_launch(const vea_variant *variant, const vea_launch *laun
     vea_kernel_call call = call_of(set, build_for(&launch->capture), gpu);
     VEA_TRY(vea_measure_reach_on_gpu(launch, gpu, stream));
     call.stream = stream;
-    call.starts_early = after_quantizer && variant->starts_early && !launch->sight.bias.data;
+    call.starts_early = after_quantizer && vea_starts_early(variant, launch);
     call.arguments[0] = launch;
     return variant->launcher(&call, &set->geometry, launch);
 }

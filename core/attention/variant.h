@@ -64,6 +64,12 @@ vea_status vea_variant_kernels(const vea_variant *variant, int32_t head_dim, int
 vea_status vea_count_splits(const vea_variant *variant, const vea_sight *sight, int32_t padded_v_dim,
                             int32_t splits, int32_t *parts);
 
+/* Whether its kernel can start beside the quantizer's last. With a bias, another kernel comes between them.
+ */
+static inline bool vea_starts_early(const vea_variant *variant, const vea_launch *launch) {
+    return variant->starts_early && !launch->sight.bias.data;
+}
+
 /* Launches the build that the launch's capture calls for, on tiles that are sorted. Neither waits nor
  * allocates. `after_quantizer`: the stream's last kernel is vea's own, so this one may start as it ends. */
 vea_status vea_variant_launch(const vea_variant *variant, const vea_launch *launch, int32_t gpu, void *stream,

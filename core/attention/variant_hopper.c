@@ -14,21 +14,30 @@ static const int32_t architectures[] = {90, 0};
 
 /* Q or K, which is INT8 and staged, or else `wide`. */
 static vea_status map_rows(int32_t gpu, const vea_launch *launch, const int8_t *codes, const vea_floats *wide,
-                           const int64_t counts[2], const int32_t box[2], hopper_tensor_map *map) {
+                           const int64_t counts[2], const int32_t box[2], vea_tensor_map *map) {
     const int64_t dim = launch->padded_dim, rows = counts[0], heads = counts[1];
-    const int32_t bytes = codes ? 1 : 2;
-    vea_boxed_tensor tensor = {codes,
-                               bytes,
-                               {dim, rows, heads, launch->batch},
-                               {1, dim, rows * dim, heads * rows * dim},
-                               {HOPPER_PANEL_BYTES(dim * bytes) / bytes, box[0], box[1], 1}};
-    if (!codes) {
-        tensor.data = wide->data;
-        tensor.shape[0] = launch->head_dim;
-        for (int32_t axis = 1; axis < 4; axis++)
-            tensor.stride[axis] = tensor.shape[axis] > 1 ? wide->stride[3 - axis] : dim;
-    }
+    const vea_boxed_tensor tensor =
+        codes ? (vea_boxed_tensor){.data = codes,
+                                   .element_bytes = 1,
+                                   .shape = {dim, rows, heads, launch->batch},
+                                   .stride = {1, dim, rows * dim, heads * rows * dim},
+                                   .box = {HOPPER_PANEL_BYTES(dim), box[0], box[1], 1}}
+              : vea_box_floats(wide, (int64_t[]){launch->head_dim, rows, heads, launch->batch},
+                               (int32_t[]){HOPPER_BOX_CHANNELS, box[0], box[1]});
     return vea_gpu_tensor_map(gpu, &tensor, map);
+}
+
+/* Sets plain_output too. */
+static vea_status map_output(int32_t gpu, const vea_launch *launch, hopper_plan *plan) {
+    const int64_t *stride = launch->out_stride;
+    const vea_boxed_tensor out =
+        vea_box_floats(&(vea_floats){.data = launch->out, .stride = {stride[0], stride[1], stride[2]}},
+                       (int64_t[]){launch->v_dim, launch->q_len, launch->heads, launch->batch},
+                       (int32_t[]){HOPPER_BOX_CHANNELS, HOPPER_WARP_ROWS, 1});
+    plan->plain_output = launch->out_type != VEA_FLOATS_F32 && !launch->v_mean && launch->splits == 1 &&
+                         plan->block_heads == 1 && (uintptr_t)launch->out % 16 == 0 &&
+                         (out.stride[1] | out.stride[2] | out.stride[3] | launch->v_dim) % 8 == 0;
+    return plan->plain_output ? vea_gpu_tensor_map(gpu, &out, &plan->out) : VEA_OK;
 }
 
 static vea_status map_tensors(int32_t gpu, const vea_launch *launch, hopper_plan *plan) {
@@ -37,12 +46,13 @@ static vea_status map_tensors(int32_t gpu, const vea_launch *launch, hopper_plan
                      (int32_t[]){plan->q_box_rows, plan->block_heads}, &plan->q));
     VEA_TRY(map_rows(gpu, launch, launch->k, &launch->wide_k, (int64_t[]){launch->kv_len, launch->kv_heads},
                      (int32_t[]){HOPPER_TILE_KEYS, 1}, &plan->k));
-    const vea_boxed_tensor v = {launch->v,
-                                1,
-                                {keys, dim, launch->kv_heads, launch->batch},
-                                {1, keys, dim * keys, launch->kv_heads * dim * keys},
-                                {HOPPER_TILE_KEYS, (int32_t)dim, 1, 1}};
-    return vea_gpu_tensor_map(gpu, &v, &plan->v);
+    const vea_boxed_tensor v = {.data = launch->v,
+                                .element_bytes = 1,
+                                .shape = {keys, dim, launch->kv_heads, launch->batch},
+                                .stride = {1, keys, dim * keys, launch->kv_heads * dim * keys},
+                                .box = {HOPPER_TILE_KEYS, (int32_t)dim, 1, 1}};
+    VEA_TRY(vea_gpu_tensor_map(gpu, &v, &plan->v));
+    return map_output(gpu, launch, plan);
 }
 
 /* Heads share jobs only if they visit the same tiles, and a block only if nothing ties its rows to their
@@ -71,26 +81,47 @@ static hopper_divisor divisor_of(int64_t value) {
                             shift};
 }
 
-static vea_status plan_jobs(const vea_launch *launch, hopper_plan *plan) {
+/* A team's `blocks` spread over its share of the SMs. Packed sequences, block masks and clocks count on full
+ * jobs. */
+static int32_t blocks_of_job(const vea_launch *launch, int32_t consumers, int64_t blocks,
+                             int64_t multiprocessors) {
+    if (launch->sight.cu_seqlens_q || launch->sight.block_mask.data || launch->capture.clocks ||
+        blocks > consumers * multiprocessors)
+        return consumers;
+    return (int32_t)vea_pieces(blocks, multiprocessors);
+}
+
+static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
     const int32_t consumers = HOPPER_CONSUMERS(launch->padded_dim, vea_has_wide_qk(launch));
     const int64_t teams = (int64_t)launch->batch * launch->heads / plan->team_heads;
     const int64_t blocks =
         vea_pieces(launch->q_len, HOPPER_BLOCK_ROWS) * (plan->team_heads / plan->block_heads);
+    plan->job_blocks = blocks_of_job(launch, consumers, blocks, multiprocessors / (teams * launch->splits));
     const int64_t row_jobs = launch->sight.cu_seqlens_q ? vea_piece_count(&launch->sight, launch->q_len,
                                                                           consumers * HOPPER_BLOCK_ROWS)
-                                                        : vea_pieces(blocks, consumers);
+                                                        : vea_pieces(blocks, plan->job_blocks);
     if ((double)teams * (double)row_jobs * launch->splits > INT32_MAX)
         return vea_fail(VEA_UNSUPPORTED, "over 2^31 blocks of queries: split the batch");
     const int64_t key_bytes = launch->padded_dim * (vea_has_wide_qk(launch) ? 2 : 1) + launch->padded_v_dim;
     const int64_t teams_a_kv_head = launch->heads / launch->kv_heads / plan->team_heads;
-    const int64_t sections =
-        vea_pieces(teams, vea_pieces(SECTION_BYTES, launch->padded_keys * key_bytes) * teams_a_kv_head);
-    const int64_t section_teams = vea_pieces(teams, sections);
-    plan->jobs = (uint32_t)(teams * row_jobs * launch->splits);
-    plan->sections = (uint32_t)vea_pieces(teams, section_teams);
-    plan->section_jobs = divisor_of(section_teams * row_jobs * launch->splits);
+    const int64_t team_jobs = row_jobs * launch->splits;
+    const int64_t in_l2 = vea_pieces(SECTION_BYTES, launch->padded_keys * key_bytes) * teams_a_kv_head;
+    int64_t section_teams = vea_pieces(teams, vea_pieces(teams, in_l2)),
+            last_section = (teams - 1) / section_teams;
+    if (launch->progress.overlaps) {
+        /* The first heads are ready first. The last section is longer, so that its short jobs can even out
+         * the end. */
+        const int64_t in_wave = vea_pieces(multiprocessors, team_jobs * teams_a_kv_head) * teams_a_kv_head;
+        if (in_wave < section_teams) {
+            section_teams = in_wave;
+            last_section = teams / in_wave > 2 ? teams / in_wave - 2 : 0;
+        }
+    }
+    plan->jobs = (uint32_t)(teams * team_jobs);
+    plan->last_section = (uint32_t)last_section;
+    plan->section_jobs = divisor_of(section_teams * team_jobs);
     plan->section_teams = divisor_of(section_teams);
-    plan->last_teams = divisor_of((teams - 1) % section_teams + 1);
+    plan->last_teams = divisor_of(teams - last_section * section_teams);
     plan->row_jobs = divisor_of(row_jobs);
     plan->team_blocks = divisor_of(plan->team_heads / plan->block_heads);
     plan->heads = divisor_of(launch->heads);
@@ -115,18 +146,17 @@ static vea_status launch_persistent(vea_kernel_call *call, const vea_geometry *g
     (void)geometry;
     const float codes_per_nat = 11.5415603F;
     hopper_plan plan = {.cap = (float)launch->sight.softcap * codes_per_nat};
-    const int64_t *stride = launch->out_stride;
-    plan.plain_output = launch->out_type != VEA_FLOATS_F32 && !launch->v_mean &&
-                        (uintptr_t)launch->out % 16 == 0 &&
-                        (stride[0] | stride[1] | stride[2] | launch->v_dim) % 8 == 0;
+    plan.closes_plainly =
+        !launch->lse && !launch->sight.sinks && !launch->tile_map.kinds && !launch->capture.reciprocal;
     plan.inverse_cap = plan.cap > 0 ? 1 / plan.cap : 0;
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(call->gpu, &architecture, &multiprocessors));
     share_heads(launch, &plan);
-    VEA_TRY(plan_jobs(launch, &plan));
+    VEA_TRY(plan_jobs(launch, multiprocessors, &plan));
     VEA_TRY(map_tensors(call->gpu, launch, &plan));
     vea_kernel_call planned = *call;
     planned.grid[0] = vea_smaller((int32_t)plan.jobs, multiprocessors);
+    plan.dealt_jobs = launch->progress.overlaps ? 0 : (uint32_t)planned.grid[0];
     planned.arguments[1] = &plan;
     VEA_TRY(vea_gpu_launch(&planned));
     return launch->splits > 1 ? merge_parts(call, launch) : VEA_OK;

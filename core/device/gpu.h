@@ -2,6 +2,7 @@
 #ifndef VEA_DEVICE_GPU_H
 #define VEA_DEVICE_GPU_H
 
+#include "floats.h"
 #include "vea.h"
 
 /* Compiled device code, in memory or in a file. It is loaded at first use and stays. */
@@ -24,9 +25,8 @@ typedef struct vea_kernel_call {
     int64_t grid[3]; /* 0 counts as 1, here and in `block` */
     int32_t block[3];
     int32_t shared_bytes;
-    int32_t cluster;   /* blocks along x that run together, on Hopper and later; 0 is 1 */
     bool starts_early; /* before the stream's last kernel is done, for which this one waits by itself */
-    const void *arguments[2];
+    const void *arguments[3];
 } vea_kernel_call;
 
 /* Neither waits nor allocates. */
@@ -46,14 +46,26 @@ vea_status vea_gpu_clear(int32_t gpu, void *memory, size_t bytes, void *stream);
 /* Fails unless a caller's pointer is memory of this GPU. */
 vea_status vea_gpu_check_pointer(int32_t gpu, const void *memory, const char *name);
 
-/* A tensor as the tensor memory accelerator sees it, with the fastest axis first. It copies swizzled boxes,
- * whose rows have 64 or 128 bytes, and fills what lies outside with zeros. */
+/* A tensor as the tensor memory accelerator sees it, with the fastest axis first. It copies boxes, and fills
+ * what lies outside with zeros. */
 typedef struct vea_boxed_tensor {
     const void *data;
     int32_t element_bytes;       /* 1 or 2 */
     int64_t shape[4], stride[4]; /* in elements; the first stride is 1 */
     int32_t box[4];
+    bool unswizzled; /* or else a box's rows have 64 or 128 bytes */
 } vea_boxed_tensor;
+
+/* 16-bit values whose rows are aligned. `shape` and `box` start with the channels. */
+static inline vea_boxed_tensor vea_box_floats(const vea_floats *floats, const int64_t shape[4],
+                                              const int32_t box[3]) {
+    vea_boxed_tensor tensor = {floats->data, 2, {shape[0]}, {1}, {box[0], box[1], box[2], 1}, false};
+    for (int32_t axis = 1; axis < 4; axis++) {
+        tensor.shape[axis] = shape[axis];
+        tensor.stride[axis] = shape[axis] > 1 ? floats->stride[3 - axis] : box[0];
+    }
+    return tensor;
+}
 
 vea_status vea_gpu_tensor_map(int32_t gpu, const vea_boxed_tensor *tensor, void *map);
 

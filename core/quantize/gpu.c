@@ -1,17 +1,15 @@
 #include "quantize/gpu.h"
 
-#include <stdlib.h>
-
 #include "cpu/tasks.h"
 #include "device/gpu.h"
 #include "device/source.h"
 #include "fail.h"
+#include "quantize/gpu_flow.h"
 #include "tensor/borrowed.h"
 
 VEA_EMBEDDED_IMAGE(quantize);
-VEA_EMBEDDED_IMAGE(resident);
 
-enum { HOPPER = 90, LARGEST_CLUSTER = 8, BLOCKS_A_MULTIPROCESSOR = 4 };
+enum { HOPPER = 90, BLOCKS_AN_SM = 2 };
 
 /* A power of two, so that a row's threads can shuffle. */
 static int32_t runs_of(const vea_quantize_plan *plan) {
@@ -22,10 +20,14 @@ static int32_t runs_of(const vea_quantize_plan *plan) {
     return runs;
 }
 
-int64_t vea_statistics_bytes(const vea_sight *sight, const vea_quantize_plan *plan) {
+static int64_t bytes_of_chunks(const vea_sight *sight, const vea_quantize_plan *plan) {
     return (int64_t)sight->batch * sight->kv_heads *
            vea_piece_count(sight, sight->kv_len, VEA_QUANTIZE_CHUNK) * 2 * runs_of(plan) * VEA_QUANTIZE_RUN *
            (int64_t)sizeof(vea_channel_statistics);
+}
+
+int64_t vea_statistics_bytes(const vea_sight *sight, const vea_quantize_plan *plan) {
+    return bytes_of_chunks(sight, plan) + vea_flow_bytes(sight);
 }
 
 /* Each kernel is built for bf16 and for f16 whose 8 channels a thread can load at once, and for the rest. */
@@ -37,11 +39,6 @@ enum { BF16_RUNS, F16_RUNS, ANY_RUNS };
 static const char *const changed_q_entries[] = {"vea_quantize_q_changed_bf16", "vea_quantize_q_changed_f16",
                                                 "vea_quantize_q_any"};
 
-/* For 8, 16 and 32 runs. */
-static const char *const resident_entries[][3] = {
-    [BF16_RUNS] = {"vea_resident_bf16_8", "vea_resident_bf16_16", "vea_resident_bf16_32"},
-    [F16_RUNS] = {"vea_resident_f16_8", "vea_resident_f16_16", "vea_resident_f16_32"}};
-
 static int32_t reader_of(const vea_tensor *tensor) {
     if (!vea_is_read_in_runs(tensor) || tensor->shape[3] % VEA_QUANTIZE_RUN)
         return ANY_RUNS;
@@ -52,40 +49,46 @@ static int32_t common_reader(const vea_tensor *a, const vea_tensor *b) {
     return reader_of(a) == reader_of(b) ? reader_of(a) : ANY_RUNS;
 }
 
-/* The blocks of a head survey it and then code it. As one cluster they do both in one launch. It takes two
- * with the general kernel, or with too few heads to fill the GPU that way. */
+/* Blocks for each head, so that there are at most `blocks` in all, and none has a piece more than it must. */
+static int32_t ranks_for(int64_t tensors, int64_t pieces, int64_t heads, int64_t blocks) {
+    const int64_t most = blocks > tensors * heads ? blocks / (tensors * heads) : 1;
+    return (int32_t)(tensors * vea_pieces(pieces, vea_pieces(pieces, most)));
+}
+
+/* A block that has a head to itself surveys and codes it in one launch. */
 static vea_status launch_keys(vea_kernel_call call, const vea_problem_v2 *problem,
-                              const vea_quantize_plan *plan, vea_quantize_job *job) {
+                              const vea_quantize_plan *plan, vea_quantize_job *job, vea_progress *progress) {
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(call.gpu, &architecture, &multiprocessors));
+    const vea_launch *launch = call.arguments[0];
     const vea_sizes_v2 *sizes = &plan->sizes;
     const int64_t heads = (int64_t)sizes->sequences * sizes->kv_heads, tensors = plan->keeps_qk ? 1 : 2;
     const int64_t keys = vea_pieces((int64_t)sizes->batch * sizes->kv_len, sizes->sequences);
-    const int64_t chunks = keys ? vea_pieces(keys, VEA_QUANTIZE_CHUNK) : 1;
     const int32_t reader = plan->keeps_qk ? reader_of(&problem->v) : common_reader(&problem->k, &problem->v);
-    const bool is_resident =
-        architecture == HOPPER && reader != ANY_RUNS && !job->smooth_v &&
-        llabs(job->k.stride[2]) + llabs(job->v.stride[2]) < INT32_MAX / VEA_QUANTIZE_CHUNK;
-    call.entry = is_resident ? resident_entries[reader][runs_of(plan) / 16] : ENTRIES("quantize_kv")[reader];
-    if (is_resident) {
-        call.image = &resident_image;
-        call.shared_bytes = runs_of(plan) * VEA_QUANTIZE_RUN * VEA_RESIDENT_SHARED_BYTES;
+    const bool is_short = keys <= VEA_QUANTIZE_ROWS;
+    int32_t flow_blocks = 0;
+    if (architecture == HOPPER && reader != ANY_RUNS)
+        VEA_TRY(vea_choose_flow(launch, job, multiprocessors, progress, &flow_blocks));
+    if (flow_blocks > 0) {
+        if (progress)
+            progress->overlaps = flow_blocks < multiprocessors;
+        call.grid[0] = flow_blocks;
+        return vea_launch_flow(call, (char *)job->statistics + bytes_of_chunks(&launch->sight, plan), job,
+                               progress);
     }
 
-    const int64_t rounds = vea_pieces(tensors * chunks, LARGEST_CLUSTER),
-                  cluster = tensors * vea_pieces(chunks, rounds);
-    if (is_resident && (rounds == 1 || 4 * heads * cluster >= 3 * (int64_t)multiprocessors)) {
-        job->ranks = call.cluster = (int32_t)cluster;
-        job->phases = VEA_SURVEY_PHASE | VEA_CODE_PHASE;
-        call.grid[0] = heads * cluster;
-        return vea_gpu_launch(&call);
+    job->is_surveyed = !is_short;
+    job->ranks = 1;
+    if (job->is_surveyed) {
+        call.entry = ENTRIES("survey_kv")[reader];
+        call.grid[0] = tensors * sizes->batch * sizes->kv_heads * job->chunks;
+        VEA_TRY(vea_gpu_launch(&call));
+        job->ranks =
+            ranks_for(tensors, vea_pieces(keys, VEA_QUANTIZE_ROWS), heads, BLOCKS_AN_SM * multiprocessors);
+        call.starts_early = architecture >= HOPPER;
     }
-    const int64_t filling = vea_pieces((int64_t)BLOCKS_A_MULTIPROCESSOR * multiprocessors, tensors * heads);
-    job->ranks = (int32_t)(tensors * vea_pieces(chunks, vea_pieces(chunks, filling)));
-    job->phases = VEA_SURVEY_PHASE;
+    call.entry = ENTRIES("quantize_kv")[reader];
     call.grid[0] = heads * job->ranks;
-    VEA_TRY(vea_gpu_launch(&call));
-    job->phases = VEA_CODE_PHASE;
     return vea_gpu_launch(&call);
 }
 
@@ -96,8 +99,8 @@ static vea_status launch_on(vea_kernel_call call, const char *entry, int64_t blo
 }
 
 vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize_plan *plan,
-                               const vea_tensor parts[VEA_PART_COUNT], const vea_launch *launch,
-                               void *stream) {
+                               const vea_tensor parts[VEA_PART_COUNT], const vea_launch *launch, void *stream,
+                               vea_progress *progress) {
     const vea_sight *sight = &launch->sight;
     const vea_quantize_options_v2 *options = &plan->options;
     vea_quantize_job job = {
@@ -114,7 +117,7 @@ vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize
         .k_mean = parts[VEA_PART_K_MEAN].data,
         .statistics = parts[VEA_PART_STATISTICS].data,
         .chunks = vea_piece_count(sight, sight->kv_len, VEA_QUANTIZE_CHUNK),
-        .tile_keys = plan->geometry.tile_keys,
+        .channels = runs_of(plan) * VEA_QUANTIZE_RUN,
         .smooth_k = options->smooth_k,
         .smooth_v = options->smooth_v,
         .k_clip = (float)options->k_clip,
@@ -137,7 +140,7 @@ vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize
     if (plan->keeps_qk && job.k_codes)
         VEA_TRY(launch_on(call, "vea_copy_k", key_blocks));
     VEA_TRY(plan->kv_is_kept ? vea_gpu_clear(call.gpu, launch->counter, sizeof *launch->counter, stream)
-                             : launch_keys(call, problem, plan, &job));
+                             : launch_keys(call, problem, plan, &job, job.q_codes ? NULL : progress));
     if (options->smooth_q)
         VEA_TRY(launch_on(call, ENTRIES("key_offsets")[reader_of(&problem->k)], key_blocks));
     return job.q_codes

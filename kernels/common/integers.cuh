@@ -101,4 +101,37 @@ __device__ __forceinline__ void turn_across_lanes(float (&x)[RUN], int lanes, in
             x[i] = __fmaf_rn(x[i], sign, other);
 }
 
+// Balances and rotates a row of which each lane of a quad holds every fourth run.
+template <int Runs>
+__device__ __forceinline__ void change_row(float (&x)[Runs][RUN], const float *factors, int quad_lane,
+                                           int head_dim, bool rotates) {
+    const auto first_channel = [&](int run) { return (4 * run + quad_lane) * RUN; };
+#pragma unroll
+    for (int i = 0; i < Runs * RUN; i += 4) {
+        const float4 factor = *reinterpret_cast<const float4 *>(factors + first_channel(i / RUN) + i % RUN);
+        float *own = &x[i / RUN][i % RUN];
+        own[0] = __fmul_rn(own[0], factor.x), own[1] = __fmul_rn(own[1], factor.y);
+        own[2] = __fmul_rn(own[2], factor.z), own[3] = __fmul_rn(own[3], factor.w);
+    }
+    if (!rotates)
+        return;
+#pragma unroll
+    for (int run = 0; run < Runs; run++) {
+        turn_run<true>(x[run], head_dim, 0);
+        turn_across_lanes(x[run], 1, head_dim, first_channel(run));
+        turn_across_lanes(x[run], 2, head_dim, first_channel(run));
+    }
+#pragma unroll
+    for (int distance = 1; distance < Runs; distance *= 2) {
+#pragma unroll
+        for (int run = 0; run + distance < Runs; run++) {
+            if (run & distance || !vea_rotation_pairs(head_dim, 4 * RUN * run, 4 * RUN * distance))
+                continue;
+#pragma unroll
+            for (int i = 0; i < RUN; i++)
+                butterfly(x[run][i], x[run + distance][i], true);
+        }
+    }
+}
+
 } // namespace vea

@@ -10,17 +10,20 @@
 
 namespace vea::hopper {
 
-// The consumers do their softmax one at a time, in a ring. Left alone they fall into step, and then the
+// With long rows of Q the consumers go one at a time, in a ring. Left alone they fall into step, and then the
 // tensor cores idle while all of them crowd the ALUs.
-template <int Consumers> struct Turn {
+template <typename S> struct Turn {
     int consumer;
 
     __device__ void take() const {
-        asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
+        if (S::TAKES_TURNS)
+            asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
     }
 
     __device__ void pass() const {
-        asm volatile("bar.arrive %0, 256;" ::"r"(consumer == Consumers - 1 ? 1 : 2 + consumer) : "memory");
+        if (S::TAKES_TURNS)
+            asm volatile("bar.arrive %0, 256;" ::"r"(consumer == S::CONSUMERS - 1 ? 1 : 2 + consumer)
+                         : "memory");
     }
 };
 
@@ -33,9 +36,9 @@ template <typename S> struct Block {
     const vea_launch &launch;
     const hopper_plan &plan;
     const int consumer, job_slot;
+    const int q_slot = codes_q<S>(launch) ? 2 * S::CODES_APART : S::Q_SLOTS > 1 ? job_slot : 0;
 
-    Row rows[2];
-    float d[2];
+    Rows rows;
     float ro[S::V_DIM / 2]; // indexed as Scores, with channels for columns
     float v_unit = 1;       // ro counts in the latest tile's v_tile_scale
 
@@ -107,9 +110,10 @@ template <typename S> struct Block {
         for (int s = 0; s < 2; s++) {
             const Recorder<S::BUILD> record = recorder(s);
             const int64_t at = record_place(s, slot);
-            record.one(launch.capture.m, at, 1, fresh_thread() % 4, rows[s].m());
-            record.one(launch.capture.rescale, at, 1, fresh_thread() % 4, rows[s].rescale);
-            record.one(launch.capture.d, at, 1, fresh_thread() % 4, d[s]);
+            const int64_t kept_at = rows.is_second == s ? at : -1;
+            record.one(launch.capture.m, kept_at, 1, fresh_thread() % 4 / 2, rows.m());
+            record.one(launch.capture.rescale, kept_at, 1, fresh_thread() % 4 / 2, rows.rescale);
+            record.one(launch.capture.d, kept_at, 1, fresh_thread() % 4 / 2, rows.d);
 #pragma unroll
             for (int step = 0; step < TILE_KEYS / 32; step++) {
                 record.p_word(at, TILE_KEYS, 32 * step + 2 * (fresh_thread() % 4), s ? p[step].y : p[step].x);
@@ -121,21 +125,36 @@ template <typename S> struct Block {
 
     // ---- A job ----
 
-    __device__ void start(Cursor<JOB_SLOTS> job_at, Queries<S> &queries) {
-        __syncwarp(); // the last job's output has left shared memory
+    __device__ void sync_warps() const {
+        asm volatile("bar.sync %0, 128;" ::"r"(1 + S::CONSUMERS + consumer) : "memory");
+    }
+
+    __device__ void code_q(float2 &scales) const {
+        Queries<S> queries(shared.q[consumer]);
+        if (!S::CODES_APART)
+            sync_warps();
+        queries.code(shared.q[consumer][q_slot], job().place, place().rows, launch, plan, scales);
+        show_to_async_proxy();
+        sync_warps();
+    }
+
+    __device__ void start(Cursor<JOB_SLOTS> job_at) {
         float2 &q_scale = shared.jobs[job_slot].q_scale[consumer][fresh_thread() % 128 / 4];
-        if (!codes_q<S>(launch)) {
-            shared.q_rings[consumer].wait_full(S::q_cursor(job_at));
-        } else if constexpr (!S::WIDE) {
-            if (uniform(place().rows) > 0) {
-                queries.code(shared.q[job_slot][consumer], job().place, launch, plan, q_scale);
-                show_to_async_proxy();
-                asm volatile("bar.sync %0, 128;" ::"r"(1 + S::CONSUMERS + consumer) : "memory");
-            }
-        }
+        shared.q_rings[consumer].wait_full(q_cursor<S>(launch, job_at));
+        if (launch.q_recipe.factors)
+            shared.quantized[job_slot].wait(job_at.lap);
+        if constexpr (!S::WIDE)
+            if (codes_q<S>(launch) && uniform(place().rows) > 0)
+                code_q(q_scale);
+        if (S::CODES_APART && codes_q<S>(launch))
+            shared.q_rings[consumer].empty[0].arrive();
         shared.job_ring.wait_full(job_at);
-        d[0] = __fmul_rn(q_scale.x, 0); // a NaN scale must reach lse, and P cannot carry it
-        d[1] = __fmul_rn(q_scale.y, 0);
+        const float own = rows.own(q_scale.x, q_scale.y);
+        rows.d = __fmul_rn(own, 0); // a NaN scale must reach lse, and P cannot carry it
+        __syncwarp();
+        if (const int s = fresh_thread() % 4; s < 2)
+            (&q_scale.x)[s] = __fmul_rn(own, __fmul_rn(launch.log2_scale, CODES_PER_OCTAVE));
+        __syncwarp();
 #pragma unroll
         for (float &total : ro) // volatile, or the zeros take registers while Q is coded
             asm volatile("mov.b32 %0, 0;" : "=f"(total));
@@ -151,7 +170,7 @@ template <typename S> struct Block {
 #pragma unroll
         for (int byte = 0; byte < S::ROW_BYTES; byte += 32) {
             const int panel = byte / S::WIDTH, within = byte % S::WIDTH;
-            wgmma<In>(scores, shared.q[S::Q_SLOTS > 1 ? job_slot : 0][own][panel].operand(0, within),
+            wgmma<In>(scores, shared.q[own][q_slot][panel].operand(0, within),
                       shared.k[S::K_SLOTS > 1 ? slot : 0][panel].operand(0, within), byte == 0);
         }
         wgmma_commit();
@@ -163,13 +182,12 @@ template <typename S> struct Block {
         stamp(slot, QK_STAMP);
         const auto multiply = [&](auto input) {
             start_scores<decltype(input)::value>(scores, slot);
+            meanwhile();
             const uint32_t thread = fresh_thread();
             const float k_scale = shared.steps[slot].k_scale[S::WIDE ? 0 : thread % 4];
-            const float2 q_scale = job().q_scale[consumer][thread % 128 / 4];
-            const float codes = __fmul_rn(launch.log2_scale, CODES_PER_OCTAVE);
-            slope[0] = __fmul_rn(__fmul_rn(q_scale.x, codes), k_scale);
-            slope[1] = __fmul_rn(__fmul_rn(q_scale.y, codes), k_scale);
-            meanwhile();
+            const float2 of_rows = job().q_scale[consumer][thread % 128 / 4];
+            slope[0] = __fmul_rn(of_rows.x, k_scale);
+            slope[1] = __fmul_rn(of_rows.y, k_scale);
             wgmma_wait(scores);
         };
         if constexpr (!S::WIDE)
@@ -184,42 +202,65 @@ template <typename S> struct Block {
 
     // The last piece of the channels has four more results, from the ones: the row sums of P.
     template <int Count>
-    __device__ void add_piece(const Codes &p, const float (&kept)[2], int slot, int first_channel) {
-        float pv[Count];
-        wgmma_begin();
+    __device__ void start_piece(float (&pv)[Count], const Codes &p, int slot, int first_channel) const {
 #pragma unroll
         for (int step = 0; step < TILE_KEYS / 32; step++)
             wgmma(pv, p[step], shared.v[slot].operand(first_channel, 32 * step), step == 0);
         wgmma_commit();
-        wgmma_wait(pv);
+    }
+
+    template <int Count>
+    __device__ void add_piece(const float (&pv)[Count], const float (&kept)[2], int slot, int first_channel) {
 #pragma unroll
         for (int i = 0; i < PIECE / 2; i++)
             ro[first_channel / 2 + i] = __fmaf_rn(ro[first_channel / 2 + i], kept[i / 2 % 2], pv[i]);
-        if constexpr (Count > PIECE / 2) {
-            d[0] = __fmaf_rn(d[0], rows[0].rescale, pv[Count - 4]);
-            d[1] = __fmaf_rn(d[1], rows[1].rescale, pv[Count - 2]);
-        }
+        if constexpr (Count > PIECE / 2)
+            rows.d = __fmaf_rn(rows.d, rows.rescale, rows.own(pv[Count - 4], pv[Count - 2]));
         if constexpr (CAPTURES)
             record_piece(pv, first_channel, slot);
     }
 
-    __device__ void add_values(const Codes &p, int slot) {
+    // If Overlaps, the last piece is multiplied while the one before it is added, which takes every register.
+    // `meanwhile` runs once the first is under way.
+    template <bool Overlaps, typename Work>
+    __device__ void add_values(const Codes &p, int slot, Work meanwhile) {
+        constexpr int LAST = S::V_DIM - PIECE, OVERLAPPED = Overlaps && LAST > 0 ? LAST - PIECE : LAST;
         stamp(slot, PV_STAMP);
-        float kept[2] = {rows[0].rescale, rows[1].rescale};
+        float kept[2] = {Rows::of_row(rows.rescale, 0), Rows::of_row(rows.rescale, 1)};
         if constexpr (S::WIDE) {
             const float change = __fmul_rn(v_unit, shared.steps[slot].inverse_v_unit);
             v_unit = shared.steps[slot].v_unit;
             kept[0] = __fmul_rn(kept[0], change), kept[1] = __fmul_rn(kept[1], change);
         }
-        // The condition holds unless V is narrow. As a branch it keeps ptxas from starting several pieces at
-        // once, for which there are no registers.
+        float pv[PIECE / 2], last[PIECE / 2 + 4];
+        // The condition holds unless V is narrow. As a branch it keeps ptxas from starting more pieces at
+        // once.
 #pragma unroll
-        for (int channel = 0; channel < S::V_DIM - PIECE; channel += PIECE)
-            if (channel < launch.v_dim)
-                add_piece<PIECE / 2>(p, kept, slot, channel);
-        add_piece<PIECE / 2 + 4>(p, kept, slot, S::V_DIM - PIECE);
+        for (int channel = 0; channel < OVERLAPPED; channel += PIECE) {
+            if (channel < launch.v_dim) {
+                wgmma_begin();
+                start_piece(pv, p, slot, channel);
+                wgmma_wait(pv);
+                add_piece(pv, kept, slot, channel);
+            }
+        }
+        wgmma_begin();
+        if constexpr (OVERLAPPED < LAST)
+            start_piece(pv, p, slot, OVERLAPPED);
+        meanwhile();
+        start_piece(last, p, slot, LAST);
+        if constexpr (OVERLAPPED < LAST) {
+            wgmma_wait<1>(pv);
+            add_piece(pv, kept, slot, OVERLAPPED);
+        }
+        wgmma_wait(last);
+        add_piece(last, kept, slot, LAST);
         if constexpr (CAPTURES)
             record_weights(p, slot);
+        release(slot);
+    }
+
+    __device__ void release(int slot) const {
         stamp(slot, END_STAMP);
         shared.stage_ring.empty[slot].arrive();
     }
@@ -239,19 +280,55 @@ template <typename S> struct Block {
 
     // The usual tile, which needs no word from the loader.
     __device__ void add_full_tile(StageCursor at) {
-        const Turn<S::CONSUMERS> turn{consumer};
+        const Turn<S> turn{consumer};
         Scores<Score> scores;
         Codes p;
         float slope[2];
         shared.stage_ring.wait_full(at);
         find_scores(scores, slope, at.slot, [] {});
-        turn.take();
+        if (!S::TURNS_AT_PV)
+            turn.take();
         pin(scores);
         stamp(at.slot, SOFTMAX_STAMP);
         weigh<false>(scores, slope, {}, p);
         pin(p);
-        turn.pass();
-        add_values(p, at.slot);
+        S::TURNS_AT_PV ? turn.take() : turn.pass();
+        add_values<true>(p, at.slot, [&] {
+            if (S::TURNS_AT_PV)
+                turn.pass();
+        });
+    }
+
+    // The narrowest head has the registers to start a tile's QK before it adds the last tile's PV.
+    __device__ void add_full_tiles_ahead(StageCursor &at, int &step, int end) {
+        Scores<Score> scores;
+        Codes p;
+        float slope[2], pv[PIECE / 2 + 4];
+        const auto find_weights = [&] {
+            stamp(at.slot, SOFTMAX_STAMP);
+            weigh<false>(scores, slope, {}, p);
+            pin(p);
+        };
+        shared.stage_ring.wait_full(at);
+        find_scores(scores, slope, at.slot, [] {});
+        for (; step < end - 1; step++) {
+            find_weights();
+            const int slot = at.slot;
+            const float kept[2] = {Rows::of_row(rows.rescale, 0), Rows::of_row(rows.rescale, 1)};
+            stamp(slot, PV_STAMP);
+            at.advance();
+            shared.stage_ring.wait_full(at);
+            wgmma_begin();
+            start_piece(pv, p, slot, 0);
+            find_scores(scores, slope, at.slot, [&] {
+                wgmma_wait<1>(pv);
+                add_piece(pv, kept, slot, 0);
+                release(slot);
+            });
+        }
+        find_weights();
+        add_values<true>(p, at.slot, [] {});
+        step++, at.advance();
     }
 
     __device__ void find_seen_keys(uint32_t (&seen)[2], int tile) const {
@@ -320,6 +397,8 @@ template <typename S> struct Block {
     template <bool Parks> __device__ void park_totals() {
         const uint32_t thread = fresh_thread(),
                        place = shared_address(shared.out[thread / 32 - 4]) + thread % 32 * 16;
+        if (Parks)
+            wait_for_stored_boxes();
 #pragma unroll
         for (int i = 0; i < 16; i += 4) {
             if (Parks)
@@ -335,7 +414,7 @@ template <typename S> struct Block {
     }
 
     __device__ void add_any_tile(StageCursor at) {
-        const Turn<S::CONSUMERS> turn{consumer};
+        const Turn<S> turn{consumer};
         shared.stage_ring.wait_full(at);
         const uint32_t kinds = uniform(shared.steps[at.slot].kinds);
         const int kind = Step::kind(kinds, consumer);
@@ -390,7 +469,7 @@ template <typename S> struct Block {
         } else {
             in_turn(scores, [&] { weigh<true>(scores, slope, seen, p); });
         }
-        add_values(p, at.slot);
+        add_values<false>(p, at.slot, [] {});
     }
 
     // One run of full tiles is known by its count.
@@ -401,9 +480,12 @@ template <typename S> struct Block {
         const int run_from = uniform(has_run ? place().full.from - all.tiles.from : -1);
         for (int step = 0; step < uniform(all.steps);) {
             if (step == run_from) {
-                for (const int end = uniform(place().full.to - all.tiles.from); step < end;
-                     step++, at.advance())
-                    add_full_tile(at);
+                const int end = uniform(place().full.to - all.tiles.from);
+                if constexpr (S::RUNS_AHEAD)
+                    add_full_tiles_ahead(at, step, end);
+                else
+                    for (; step < end; step++, at.advance())
+                        add_full_tile(at);
             } else {
                 add_any_tile(at);
                 step++, at.advance();
@@ -412,7 +494,7 @@ template <typename S> struct Block {
     }
 
     __device__ void finish() const {
-        Results<S>{launch, plan, job(), place(), ro, v_unit}.store(d, {rows[0].m(), rows[1].m()},
+        Results<S>{launch, plan, job(), place(), ro, v_unit}.store(rows.d, rows.m(),
                                                                    shared.out[fresh_thread() / 32 - 4]);
     }
 };
@@ -420,37 +502,23 @@ template <typename S> struct Block {
 template <typename S>
 __device__ void consume(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan, int consumer) {
     Cursor<S::STAGES> at;
-    const Turn<S::CONSUMERS> turn{consumer};
+    const Turn<S> turn{consumer};
     if (consumer == S::CONSUMERS - 1)
         turn.pass();
-    Cursor<JOB_SLOTS> job_at;
-    Queries<S> queries;
-    // Says whether there is a job there, and sends for the Q that this consumer will code.
-    const auto look_at = [&](Cursor<JOB_SLOTS> next) {
-        const auto &place = shared.jobs[next.slot].place;
-        shared.placed[next.slot].wait(next.lap);
-        const bool exists = uniform(place.steps) >= 0;
-        if constexpr (!S::WIDE)
-            queries.fetch(exists && codes_q<S>(launch), place, place.blocks[consumer], launch, plan);
-        return exists;
-    };
-    for (bool more = look_at(job_at); more;) {
+    for (Cursor<JOB_SLOTS> job_at;; job_at.advance()) {
+        shared.placed[job_at.slot].wait(job_at.lap);
+        if (uniform(shared.jobs[job_at.slot].place.steps) < 0)
+            break;
         Block<S> block{shared, launch, plan, consumer, static_cast<int>(job_at.slot)};
-        block.start(job_at, queries);
+        block.start(job_at);
         block.add_tiles(at);
-        if (!codes_q<S>(launch))
-            shared.q_rings[consumer].empty[S::q_cursor(job_at).slot].arrive();
-        job_at.advance();
-        // The next Q can arrive while the output leaves, where there are registers for both.
-        constexpr bool LOOKS_EARLY = !S::WIDE && S::DIM <= 128;
-        if (LOOKS_EARLY)
-            more = look_at(job_at);
+        if (!(S::CODES_APART && codes_q<S>(launch)))
+            shared.q_rings[consumer].empty[q_cursor<S>(launch, job_at).slot].arrive();
         if (uniform(block.place().written_rows) > 0)
             block.finish();
-        shared.job_ring.empty[block.job_slot].arrive();
-        if (!LOOKS_EARLY)
-            more = look_at(job_at);
+        shared.job_ring.empty[job_at.slot].arrive();
     }
+    wait_for_stored_boxes();
     if (consumer == 0)
         turn.take(); // leaves no barrier half arrived at
 }

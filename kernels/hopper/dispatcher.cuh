@@ -1,6 +1,7 @@
 // The warp that takes jobs and works out where they lie, while the last one runs.
 #pragma once
 
+#include "common/chain.cuh"
 #include "hopper/closing.cuh"
 #include "hopper/shared.cuh"
 
@@ -35,8 +36,9 @@ __device__ __forceinline__ bool faint_keys_vanish(const vea_launch &launch, int 
 }
 
 // Sets the tiles of a block whose rows are known.
-__device__ __forceinline__ void place_tiles(const vea_launch &launch, const vea_sequence &sequence,
-                                            int kv_head, int part, BlockPlace &block) {
+__device__ __forceinline__ void place_tiles(const vea_launch &launch, const hopper_plan &plan,
+                                            const vea_sequence &sequence, int kv_head, int part,
+                                            BlockPlace &block) {
     const vea_sight &sight = launch.sight;
     const int last = min(block.rows, BLOCK_ROWS) - 1, keys = sequence.keys;
     const int aligned = block.first_row + (sight.from_end ? keys - sequence.rows : 0);
@@ -52,6 +54,8 @@ __device__ __forceinline__ void place_tiles(const vea_launch &launch, const vea_
     block.full = {max((band.from + last + TILE_KEYS - 1) / TILE_KEYS, tiles.from),
                   min(band.to / TILE_KEYS, tiles.to)};
     block.hides_faint = false;
+    block.closes_plainly = plan.closes_plainly && block.rows == block.written_rows &&
+                           min(band.to, keys) > 0 && band.from + last < keys;
     if (!launch.tile_map.kinds || last < 0)
         return;
     const int64_t index = mapped_block(launch.tile_map, sequence.batch, block.head, block.first_row);
@@ -88,13 +92,15 @@ __device__ __forceinline__ int count_steps(Place<Consumers> &place, const vea_la
 }
 
 // The whole warp calls it, and a lane places each block. Within a section the last rows come first: under a
-// causal mask they take longest. False for a job that packed sequences leave empty.
+// causal mask they take longest. Every other job `reverses` its blocks, so that no one consumer always has
+// the longest, or the only one. False for a job that packed sequences leave empty.
 template <int Consumers>
 __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_launch &launch,
-                                          const hopper_plan &plan, uint32_t job) {
+                                          const hopper_plan &plan, uint32_t job, bool reverses) {
     const vea_sight &sight = launch.sight;
-    const uint32_t section = job / plan.section_jobs, within = job - section * plan.section_jobs.value;
-    const hopper_divisor &teams = section + 1 < plan.sections ? plan.section_teams : plan.last_teams;
+    const uint32_t section = min(job / plan.section_jobs, plan.last_section),
+                   within = job - section * plan.section_jobs.value;
+    const hopper_divisor &teams = section < plan.last_section ? plan.section_teams : plan.last_teams;
     const uint32_t in_team = within / teams, part = in_team / plan.row_jobs;
     const uint32_t flat_head =
         (section * plan.section_teams.value + within - in_team * teams.value) * plan.team_heads;
@@ -122,16 +128,19 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
     vea_span tiles{INT32_MAX, 0};
     if (lane() < Consumers) {
         BlockPlace &block = place.blocks[lane()];
-        const uint32_t unit = number * Consumers + Consumers - 1 - lane(), from_end = unit / plan.team_blocks;
+        const int in_job = reverses ? lane() : Consumers - 1 - lane();
+        const uint32_t unit = number * plan.job_blocks + in_job, from_end = unit / plan.team_blocks;
         const int own_head = head + (unit - from_end * plan.team_blocks.value) * plan.block_heads;
-        const int first_row = (last_block - static_cast<int>(from_end)) * BLOCK_ROWS;
+        const int first_row =
+            (in_job < plan.job_blocks ? last_block - static_cast<int>(from_end) : -1) * BLOCK_ROWS;
         block.head = own_head;
         block.first_row = first_row;
         block.rows = first_row < 0 ? 0 : sequence.rows - first_row;
         block.written_rows = first_row < 0 ? 0 : rows - first_row;
+        block.has_plain_output = plan.plain_output && (!sight.cu_seqlens_q || block.rows >= BLOCK_ROWS);
         block.out = out_offset(launch, sequence, own_head, first_row);
         block.flat_row = flat_row(launch, sequence, own_head, first_row);
-        place_tiles(launch, sequence, kv_head, part, block);
+        place_tiles(launch, plan, sequence, kv_head, part, block);
         if (block.tiles.from < block.tiles.to)
             tiles = block.tiles;
     }
@@ -147,23 +156,30 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
 
 template <typename S>
 __device__ void dispatch(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
-    // Each job leads to one increment, so the counter wraps to 0 for the next launch.
+    Cursor<JOB_SLOTS> at;
+    // Each block's last ticket is no job's, and the last of those wraps the counter to 0 for the next launch.
     const auto next_job = [&]() -> uint32_t {
-        return uniform(lane() == 0 ? gridDim.x + atomicInc(launch.counter, plan.jobs - 1) : 0);
+        const uint32_t tickets = plan.jobs - plan.dealt_jobs + gridDim.x;
+        return uniform(lane() == 0 ? plan.dealt_jobs + atomicInc(launch.counter, tickets - 1) : 0);
     };
-    bool first = true;
-    for (Cursor<JOB_SLOTS> at;; at.advance(), first = false) {
+    for (uint32_t job = plan.dealt_jobs ? blockIdx.x : next_job(); job < plan.jobs; job = next_job()) {
         auto &place = shared.jobs[at.slot].place;
-        shared.job_ring.wait_empty(at);
-        uint32_t index = first ? blockIdx.x : next_job();
-        while (index < plan.jobs && !place_job(place, launch, plan, index))
-            index = next_job();
-        if (lane() == 0 && index >= plan.jobs)
-            place.steps = -1;
+        if (!place_job(place, launch, plan, job, !S::TAKES_TURNS && at.slot))
+            continue;
+        __syncwarp();
         shared.placed[at.slot].arrive();
-        if (index >= plan.jobs)
-            return;
+        if (launch.progress.counts)
+            wait_for_count(
+                vea_count_of(&launch.progress, place.sequence.batch * launch.kv_heads + place.kv_head),
+                launch.progress.goal);
+        shared.quantized[at.slot].arrive();
+        at.advance();
+        shared.job_ring.wait_empty(at);
     }
+    if (lane() == 0)
+        shared.jobs[at.slot].place.steps = -1;
+    shared.placed[at.slot].arrive();
+    wait_for_last_kernel(); // or the stream could go on while the quantizer ends
 }
 
 // Calls `visit(at)` for each job, as soon as its place is known.

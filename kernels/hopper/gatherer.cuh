@@ -54,34 +54,35 @@ __device__ __forceinline__ void gather_q_scales(typename Shared<S>::Job &job, co
     }
 }
 
-// Brings 16-bit Q into the L2, where its rows will be wanted at short notice.
-template <int Consumers>
-__device__ __forceinline__ void prefetch_queries(const Place<Consumers> &place, const vea_launch &launch,
-                                                 const hopper_plan &plan) {
-    if (const BlockPlace &block = place.blocks[min(lane(), Consumers - 1)];
-        lane() < Consumers && block.rows > 0)
-        for (int channel = 0; channel < launch.head_dim; channel += 64)
-            prefetch_box(plan.q, channel, place.sequence.first_row + block.first_row, block.head,
-                         place.sequence.batch);
+// Q's rows come in boxes of 128 bytes, or of 64 where they are codes that do not fill those.
+template <typename S, typename Visit>
+__device__ __forceinline__ void for_each_q_box(const Place<S::CONSUMERS> &place, const BlockPlace &block,
+                                               const vea_launch &launch, const hopper_plan &plan,
+                                               Visit visit) {
+    const int channels = launch.q ? S::WIDTH : HOPPER_BOX_CHANNELS;
+    for (int box = 0; box * channels < S::DIM; box++)
+        visit(Box{plan.q, box * channels, place.sequence.first_row + block.first_row, block.head,
+                  place.sequence.batch},
+              box * BLOCK_ROWS * (launch.q ? S::WIDTH : 128));
 }
 
 template <typename S>
 __device__ __forceinline__ void fetch_queries(Shared<S> &shared, Cursor<JOB_SLOTS> job_at,
-                                              const hopper_plan &plan) {
+                                              const vea_launch &launch, const hopper_plan &plan) {
     const auto &place = shared.jobs[job_at.slot].place;
-    const auto at = S::q_cursor(job_at);
+    const auto at = q_cursor<S>(launch, job_at);
 #pragma unroll 1
     for (int consumer = 0; consumer < S::CONSUMERS; consumer++) {
         const BlockPlace &block = place.blocks[consumer];
         Barrier &full = shared.q_rings[consumer].full[at.slot];
         shared.q_rings[consumer].wait_empty(at);
         if (lane() == 0) {
-            if (block.tiles.from < block.tiles.to) {
-                expect_bytes(full, plan.q_box_rows * plan.block_heads * S::ROW_BYTES);
-                for (int panel = 0; panel < S::PANELS; panel++)
-                    shared.q[at.slot][consumer][panel].fetch(plan.q, panel * S::DIM / S::PANELS,
-                                                             place.sequence.first_row + block.first_row,
-                                                             block.head, place.sequence.batch, full);
+            if (block.rows > 0) {
+                expect_bytes(full, plan.q_box_rows * plan.block_heads * S::DIM * (launch.q ? 1 : 2));
+                for_each_q_box<S>(place, block, launch, plan, [&](const Box &box, int offset) {
+                    box.fetch_for_last_time(reinterpret_cast<char *>(shared.q[consumer][at.slot]) + offset,
+                                            full);
+                });
             }
             full.arrive();
         }
@@ -94,19 +95,21 @@ __device__ void gather(Shared<S> &shared, const vea_launch &launch, const hopper
     bool first = true;
     follow_jobs(shared, [&](Cursor<JOB_SLOTS> at) {
         auto &job = shared.jobs[at.slot];
-        // With one slot for Q the wait for it is long, so the rest of the job goes first.
-        const bool q_waits = S::Q_SLOTS == 1 && !first;
-        if (codes_q<S>(launch) || q_waits)
-            prefetch_queries(job.place, launch, plan);
-        else
-            fetch_queries(shared, at, plan);
+        // Where Q must wait for the last job to end, it does so in the L2, and the scales go first.
+        const bool q_waits = !first && (codes_q<S>(launch) ? !S::CODES_APART : S::Q_SLOTS == 1);
+        if (!q_waits)
+            fetch_queries(shared, at, launch, plan);
+        else if (lane() < S::CONSUMERS && job.place.blocks[lane()].rows > 0)
+            for_each_q_box<S>(job.place, job.place.blocks[lane()], launch, plan,
+                              [](const Box &box, int) { box.prefetch(); });
+        shared.quantized[at.slot].wait(at.lap);
         if (!codes_q<S>(launch))
             gather_q_scales<S>(job, launch, plan);
         gather_v_scales<S>(job, launch);
         asm volatile("cp.async.wait_all;" ::: "memory");
         shared.job_ring.full[at.slot].arrive();
         if (q_waits)
-            fetch_queries(shared, at, plan);
+            fetch_queries(shared, at, launch, plan);
         first = false;
     });
 }

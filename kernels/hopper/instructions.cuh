@@ -1,7 +1,7 @@
-// Hopper's own instructions: wgmma and the tensor memory accelerator.
+// wgmma, and its operands in shared memory.
 #pragma once
 
-#include "common/barrier.cuh"
+#include "common/tma.cuh"
 #include "hopper/shape.h"
 
 namespace vea::hopper {
@@ -22,38 +22,7 @@ template <int Rows, int Width> struct alignas(1024) Panel {
     __device__ uint8_t *at(int row, int byte) {
         return &bytes[row][byte ^ (Width == 128 ? row % 8 : row / 2 % 4) * 16];
     }
-
-    // Starts the copy of the map's box at these coordinates. `landed` counts its bytes.
-    __device__ void fetch(const hopper_tensor_map &map, int column, int row, int head, int batch,
-                          Barrier &landed) {
-        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
-                     "{%2, %3, %4, %5}], [%6];" ::"r"(shared_address(this)),
-                     "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(shared_address(&landed))
-                     : "memory");
-    }
 };
-
-// Starts bringing a box into the L2.
-__device__ __forceinline__ void prefetch_box(const hopper_tensor_map &map, int column, int row, int head,
-                                             int batch) {
-    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(column), "r"(row), "r"(head), "r"(batch));
-}
-
-__device__ __forceinline__ void prefetch_map(const hopper_tensor_map &map) {
-    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
-}
-
-// Lets TMA and wgmma read what this thread has stored in shared memory, after the next barrier.
-__device__ __forceinline__ void show_to_async_proxy() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-__device__ __forceinline__ void expect_bytes(Barrier &barrier, uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
-                 "r"(bytes)
-                 : "memory");
-}
 
 __device__ __forceinline__ void wgmma_begin() {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -82,8 +51,9 @@ template <typename T, int N> __device__ __forceinline__ void pin(T (&values)[N])
         pin(values[i]);
 }
 
-template <typename T, int N> __device__ __forceinline__ void wgmma_wait(T (&results)[N]) {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// So many `Later` groups may go on.
+template <int Later = 0, typename T, int N> __device__ __forceinline__ void wgmma_wait(T (&results)[N]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Later) : "memory");
     pin(results);
 }
 

@@ -25,6 +25,8 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
             ring.init(1, 128);
         for (Barrier &barrier : shared.placed)
             barrier.init(32);
+        for (Barrier &barrier : shared.quantized)
+            barrier.init(32);
         for (Barrier &barrier : shared.filed)
             barrier.init(32);
         shared.k_free.init(CONSUMER_THREADS);
@@ -33,6 +35,8 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
         prefetch_map(plan.q);
         prefetch_map(plan.k);
         prefetch_map(plan.v);
+        if (plan.plain_output)
+            prefetch_map(plan.out);
     }
     for (int word = threadIdx.x; word < S::STAGES * ONES_WORDS; word += S::THREADS)
         reinterpret_cast<uint32_t *>(shared.v[word / ONES_WORDS].bytes[S::V_DIM])[word % ONES_WORDS] = ONES;
@@ -49,7 +53,8 @@ template <typename S> __device__ void attend(const vea_launch &launch, const hop
     Shared<S> &shared = *reinterpret_cast<Shared<S> *>(memory);
     let_next_kernel_start();
     prepare(shared, plan);
-    wait_for_last_kernel();
+    if (!launch.progress.counts)
+        wait_for_last_kernel();
 
     const int warp = uniform(threadIdx.x / 32);
     if (warp >= FIRST_CONSUMER) {

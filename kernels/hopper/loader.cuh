@@ -36,20 +36,18 @@ __device__ __forceinline__ void load_tile(Shared<S> &shared, Cursor<S::STAGES> a
     Barrier &full = shared.stage_ring.full[at.slot];
     const auto fetch_k = [&] {
         for (int panel = 0; panel < S::PANELS; panel++)
-            shared.k[S::K_SLOTS > 1 ? at.slot : 0][panel].fetch(plan.k, panel * S::DIM / S::PANELS,
-                                                                sequence.first_key + step.tile * TILE_KEYS,
-                                                                place.kv_head, sequence.batch, full);
+            Box{plan.k, panel * S::DIM / S::PANELS, sequence.first_key + step.tile * TILE_KEYS, place.kv_head,
+                sequence.batch}
+                .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][panel], full);
     };
     if (S::BUILD != Build::PLAIN)
         stamps[0] = clock64();
     expect_bytes(full, TILE_KEYS * (S::ROW_BYTES + S::V_DIM));
     if (S::K_SLOTS > 1)
         fetch_k();
-    shared.v[at.slot].fetch(
-        plan.v,
-        (vea_first_piece(&launch.sight, sequence.index, sequence.first_key, TILE_KEYS) + step.tile) *
-            TILE_KEYS,
-        0, place.kv_head, sequence.batch, full);
+    const int piece =
+        vea_first_piece(&launch.sight, sequence.index, sequence.first_key, TILE_KEYS) + step.tile;
+    Box{plan.v, piece * TILE_KEYS, 0, place.kv_head, sequence.batch}.fetch(&shared.v[at.slot], full);
     if (S::K_SLOTS == 1) {
         shared.k_free.wait(at.slot ^ 1);
         fetch_k();
@@ -68,6 +66,9 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
     Cursor<S::STAGES> at;
     follow_jobs(shared, [&](Cursor<JOB_SLOTS> job_at) {
         const auto &place = shared.jobs[job_at.slot].place;
+        shared.quantized[job_at.slot].wait(job_at.lap);
+        if (launch.progress.counts)
+            show_global_to_async_proxy();
 #pragma unroll 1
         for (int first = place.tiles.from; first < place.tiles.to; first += 32) {
             const bool exists = first + lane() < place.tiles.to;

@@ -7,66 +7,21 @@
 
 namespace vea::hopper {
 
-template <int Runs>
-__device__ __forceinline__ void change_row(float (&x)[Runs][RUN], const float *factors, int quad_lane,
-                                           const vea_launch &launch) {
-    const auto first_channel = [&](int run) { return (4 * run + quad_lane) * RUN; };
-#pragma unroll
-    for (int i = 0; i < Runs * RUN; i += 4) {
-        const float4 factor =
-            __ldg(reinterpret_cast<const float4 *>(factors + first_channel(i / RUN) + i % RUN));
-        float *own = &x[i / RUN][i % RUN];
-        own[0] = __fmul_rn(own[0], factor.x), own[1] = __fmul_rn(own[1], factor.y);
-        own[2] = __fmul_rn(own[2], factor.z), own[3] = __fmul_rn(own[3], factor.w);
-    }
-    if (!launch.q_recipe.rotate)
-        return;
-#pragma unroll
-    for (int run = 0; run < Runs; run++) {
-        turn_run<true>(x[run], launch.head_dim, 0);
-        turn_across_lanes(x[run], 1, launch.head_dim, first_channel(run));
-        turn_across_lanes(x[run], 2, launch.head_dim, first_channel(run));
-    }
-#pragma unroll
-    for (int distance = 1; distance < Runs; distance *= 2) {
-#pragma unroll
-        for (int run = 0; run + distance < Runs; run++) {
-            if (run & distance || !vea_rotation_pairs(launch.head_dim, 4 * RUN * run, 4 * RUN * distance))
-                continue;
-#pragma unroll
-            for (int i = 0; i < RUN; i++)
-                butterfly(x[run][i], x[run + distance][i], true);
-        }
-    }
-}
-
 template <typename S> struct Queries {
     static constexpr int RUNS = S::DIM / (4 * RUN);
     using Panels = Panel<BLOCK_ROWS, S::WIDTH>[S::PANELS];
 
     uint4 runs[2][RUNS];
 
-    // Only starts the loads, so that other work can hide them. It gives zeros unless `wanted`.
-    __device__ void fetch(bool wanted, const Place<S::CONSUMERS> &place, const BlockPlace &block,
-                          const vea_launch &launch, const hopper_plan &plan) {
+    __device__ explicit Queries(Panels *landed) {
         const uint32_t thread = fresh_thread();
+        auto *boxes = reinterpret_cast<Panel<BLOCK_ROWS, 128> *>(landed);
 #pragma unroll
-        for (int i = 0; i < 2 * RUNS; i++)
-            runs[i / RUNS][i % RUNS] = {};
-#pragma unroll
-        for (int s = 0; s < 2 && wanted; s++) {
-            const RowPlace own(plan, first_row_of(thread) + 8 * s);
-            const int64_t offset =
-                row_offset(launch.wide_q, place.sequence.batch, block.head + own.head,
-                           place.sequence.first_row + block.first_row + own.row % BLOCK_ROWS);
-            const uint4 *row =
-                reinterpret_cast<const uint4 *>(static_cast<const uint16_t *>(launch.wide_q.data) + offset) +
-                thread % 4;
-            const int room = own.row < block.rows ? launch.head_dim / RUN - static_cast<int>(thread % 4) : 0;
+        for (int s = 0; s < 2; s++) {
 #pragma unroll
             for (int run = 0; run < RUNS; run++)
-                if (4 * run < room)
-                    runs[s][run] = __ldcs(row + 4 * run);
+                runs[s][run] = *reinterpret_cast<const uint4 *>(
+                    boxes[run / 2].at(first_row_of(thread) + 8 * s, run % 2 * 64 + thread % 4 * 16));
         }
     }
 
@@ -84,7 +39,7 @@ template <typename S> struct Queries {
 
     // The four lanes of a quad share the divisions: each finds one of its two scales and two factors.
     template <bool Bf16>
-    __device__ void code_plainly(Panels &panels, const vea_launch &launch, const hopper_plan &plan,
+    __device__ void code_plainly(Panels &panels, int rows, const vea_launch &launch, const hopper_plan &plan,
                                  float2 &scales) const {
         const uint32_t thread = fresh_thread();
         const vea_q_recipe &recipe = launch.q_recipe;
@@ -96,7 +51,8 @@ template <typename S> struct Queries {
 #pragma unroll
             for (int run = 1; run < RUNS; run++)
                 all = larger_halves<Bf16>(all, runs[s][run]);
-            largest[s] = across_quad(largest_magnitude<Bf16>(all));
+            const bool counts = pooled == 1 || first_row_of(thread) + 8 * s < rows;
+            largest[s] = across_quad(counts ? largest_magnitude<Bf16>(all) : 0);
         }
         const float own = pooled > 1 ? higher(largest[0], largest[1]) : thread % 2 ? largest[1] : largest[0];
         // Magnitudes order as their bits do, with NaN on top.
@@ -133,7 +89,7 @@ template <typename S> struct Queries {
                     widen<false>(runs[0][run], x[run]);
                 runs[0][run] = runs[1][run];
             }
-            change_row(x, factors, thread % 4, launch);
+            change_row(x, factors, thread % 4, launch.head_dim, launch.q_recipe.rotate);
 #pragma unroll
             for (int i = 0; i < RUNS * RUN; i++)
                 largest = higher(largest, fabsf(x[i / RUN][i % RUN]));
@@ -147,16 +103,16 @@ template <typename S> struct Queries {
     }
 
     // Stores the scales of the lane's two rows too. The caller makes both visible to the others.
-    __device__ void code(Panels &panels, const Place<S::CONSUMERS> &place, const vea_launch &launch,
+    __device__ void code(Panels &panels, const Place<S::CONSUMERS> &place, int rows, const vea_launch &launch,
                          const hopper_plan &plan, float2 &scales) {
         if (const float *factors = launch.q_recipe.factors)
             code_changed(panels,
                          factors + int64_t{place.sequence.index * launch.kv_heads + place.kv_head} * S::DIM,
                          launch, scales);
         else if (launch.wide_q.type == VEA_FLOATS_BF16)
-            code_plainly<true>(panels, launch, plan, scales);
+            code_plainly<true>(panels, rows, launch, plan, scales);
         else
-            code_plainly<false>(panels, launch, plan, scales);
+            code_plainly<false>(panels, rows, launch, plan, scales);
     }
 };
 

@@ -3,12 +3,14 @@
 
 #include "common/epilogue.cuh"
 #include "hopper/closing.cuh"
-#include "hopper/shared.cuh"
+#include "hopper/softmax.cuh"
 
 namespace vea::hopper {
 
 template <typename S> struct Results {
     static constexpr int GROUPS = S::V_DIM / 8; // of channels, of which a lane holds two each
+
+    using Pieces = OutPiece[S::OUT_PIECES];
 
     const vea_launch &launch;
     const hopper_plan &plan;
@@ -37,7 +39,7 @@ template <typename S> struct Results {
                                  : float2{0, 0};
     }
 
-    __device__ void store_part(const float (&d)[2], const float (&m)[2]) const {
+    __device__ void store_part(float d, float m) const {
 #pragma unroll
         for (int s = 0; s < 2; s++) {
             const RowPlace own = row(8 * s + lane() / 4);
@@ -49,8 +51,8 @@ template <typename S> struct Results {
             for (int group = 0; group < GROUPS; group++)
                 pairs[4 * group + lane() % 4] = {__fmul_rn(ro[4 * group + 2 * s], v_unit),
                                                  __fmul_rn(ro[4 * group + 2 * s + 1], v_unit)};
-            if (lane() % 4 == 0)
-                pairs[4 * GROUPS] = {d[s], m[s]};
+            if (lane() % 4 == s)
+                pairs[4 * GROUPS] = {d, m};
         }
     }
 
@@ -71,46 +73,70 @@ template <typename S> struct Results {
         }
     }
 
-    // The output passes through shared memory, which gathers each row's channels into whole cache lines.
+    // 16-bit output passes through shared memory, which gathers each row's channels into whole cache lines.
     // `word(s, group)` gives two channels of a row.
-    template <bool Aligned, typename Word>
-    __device__ void store_halves(Word word, uint4 (&turned)[WARP_ROWS][PIECE / 8]) const {
-        const int chunk = lane() % 8;
-        uint16_t *targets[WARP_ROWS / 4];
-        int room[WARP_ROWS / 4];
+    template <typename Word> __device__ void turn(OutPiece &piece, int first_channel, Word word) const {
 #pragma unroll
-        for (int i = 0; i < WARP_ROWS / 4; i++) {
-            const RowPlace own = row(4 * i + lane() / 8);
-            targets[i] = launch.out + own.out(launch, block) + 8 * chunk;
-            room[i] = own.row < block.written_rows ? launch.v_dim - 8 * chunk : 0;
+        for (int n = 0; n < PIECE / 8; n += 2) {
+            const int group = first_channel / 8 + n;
+            const uint32_t words[] = {word(0, group), word(1, group), word(0, group + 1), word(1, group + 1)};
+            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                             shared_address(piece.at(lane() % 16, 16 * (n + lane() / 16)))),
+                         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                         : "memory");
         }
+    }
+
+    // By TMA, which works while the next job starts.
+    template <bool F16> __device__ void store_plainly(const float (&reciprocal)[2], Pieces &pieces) const {
+        const auto word = [&](int s, int group) {
+            const float2 scale = of_channels(job.v_scale, group);
+            const float a = __fmul_rn(__fmul_rn(ro[4 * group + 2 * s], reciprocal[s]), scale.x);
+            const float b = __fmul_rn(__fmul_rn(ro[4 * group + 2 * s + 1], reciprocal[s]), scale.y);
+            return F16 ? to_f16x2(a, b) : to_bf16x2(a, b);
+        };
+        const vea_sequence &sequence = job.place.sequence;
+        const int first_row = uniform(sequence.first_row + block.first_row + thread / 32 % 4 * WARP_ROWS);
+#pragma unroll
+        for (int first = 0; first < S::V_DIM; first += S::OUT_PIECES * PIECE) {
+            wait_for_stored_boxes();
+#pragma unroll
+            for (int piece = 0; piece < S::OUT_PIECES; piece++)
+                turn(pieces[piece], first + piece * PIECE, word);
+            show_to_async_proxy();
+            __syncwarp();
+#pragma unroll
+            for (int piece = 0; piece < S::OUT_PIECES && lane() == 0; piece++)
+                Box{plan.out, first + piece * PIECE, first_row, block.head, sequence.batch}.store(
+                    &pieces[piece]);
+        }
+    }
+
+    __device__ void store_halves(const ClosedRow (&closed)[2], OutPiece &piece) const {
+        const int chunk = lane() % 8;
 #pragma unroll
         for (int first_channel = 0; first_channel < S::V_DIM; first_channel += PIECE) {
+            wait_for_stored_boxes();
+            turn(piece, first_channel, [&](int s, int group) {
+                const float2 pair = values(closed[s], s, group);
+                return launch.out_type == VEA_FLOATS_F16 ? to_f16x2(pair.x, pair.y)
+                                                         : to_bf16x2(pair.x, pair.y);
+            });
             __syncwarp();
-#pragma unroll
-            for (int n = 0; n < PIECE / 8; n += 2) {
-                const int group = first_channel / 8 + n;
-                const uint32_t words[] = {word(0, group), word(1, group), word(0, group + 1),
-                                          word(1, group + 1)};
-                asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                                 shared_address(&turned[lane() % 16][(n + lane() / 16) ^ lane() % 8])),
-                             "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                             : "memory");
-            }
-            __syncwarp();
-#pragma unroll
-            for (int i = 0; i < WARP_ROWS / 4; i++) {
-                const int r = 4 * i + lane() / 8;
-                const uint4 &run = turned[r][chunk ^ r % 8];
-                if (Aligned || Epilogue{launch, 0, 0}.aligned(8)) {
-                    if (const uint4 whole = run; first_channel < room[i])
-                        *reinterpret_cast<uint4 *>(targets[i] + first_channel) = whole;
-                } else {
 #pragma unroll 1
-                    for (int channel = 0; channel < min(room[i] - first_channel, 8); channel++)
-                        targets[i][first_channel + channel] =
-                            reinterpret_cast<const uint16_t *>(&run)[channel];
+            for (int r = lane() / 8; r < WARP_ROWS; r += 4) {
+                const RowPlace own = row(r);
+                const int first = first_channel + 8 * chunk,
+                          room = own.row < block.written_rows ? launch.v_dim - first : 0;
+                const uint16_t *run = reinterpret_cast<const uint16_t *>(piece.at(r, 16 * chunk));
+                uint16_t *target = launch.out + own.out(launch, block) + first;
+                if (room > 0 && Epilogue{launch, 0, 0}.aligned(8)) {
+                    *reinterpret_cast<uint4 *>(target) = *reinterpret_cast<const uint4 *>(run);
+                    continue;
                 }
+#pragma unroll 1
+                for (int channel = 0; channel < min(room, 8); channel++)
+                    target[channel] = run[channel];
             }
         }
     }
@@ -136,42 +162,24 @@ template <typename S> struct Results {
         return closed;
     }
 
-    __device__ void store(const float (&d)[2], const float (&m)[2],
-                          uint4 (&turned)[WARP_ROWS][PIECE / 8]) const {
+    // `d` and `m` are those of the row that the lane keeps.
+    __device__ void store(float d, float m, Pieces &pieces) const {
         if (launch.splits > 1)
             return store_part(d, m);
-        // Each lane closes one of its two rows, and takes the other from its neighbour.
-        const int s = lane() % 2;
-        const ClosedRow mine = close(s, s ? d[1] : d[0], s ? m[1] : m[0]);
+        const ClosedRow mine = block.closes_plainly ? ClosedRow{rcp(d), 1, true} : close(lane() % 2, d, m);
         const uint32_t seeing = __ballot_sync(ALL_LANES, mine.sees_a_key);
-        const auto of_row = [&](float own, int row) {
-            return __shfl_sync(ALL_LANES, own, (lane() & ~1) + row);
-        };
         const float scaled = __fmul_rn(mine.reciprocal, v_unit),
-                    reciprocal[] = {of_row(scaled, 0), of_row(scaled, 1)};
-        const bool is_f16 = launch.out_type == VEA_FLOATS_F16;
-        if (plan.plain_output && seeing == ALL_LANES) {
-            return store_halves<true>(
-                [&](int row, int group) {
-                    const float2 scale = of_channels(job.v_scale, group);
-                    const float a = __fmul_rn(__fmul_rn(ro[4 * group + 2 * row], reciprocal[row]), scale.x);
-                    const float b =
-                        __fmul_rn(__fmul_rn(ro[4 * group + 2 * row + 1], reciprocal[row]), scale.y);
-                    return is_f16 ? to_f16x2(a, b) : to_bf16x2(a, b);
-                },
-                turned);
-        }
+                    reciprocal[] = {Rows::of_row(scaled, 0), Rows::of_row(scaled, 1)};
+        if (uniform(block.has_plain_output) && seeing == ALL_LANES)
+            return launch.out_type == VEA_FLOATS_F16 ? store_plainly<true>(reciprocal, pieces)
+                                                     : store_plainly<false>(reciprocal, pieces);
         const ClosedRow closed[] = {
-            {reciprocal[0], of_row(mine.keys_share, 0), (seeing >> (lane() & ~1) & 1) != 0},
-            {reciprocal[1], of_row(mine.keys_share, 1), (seeing >> (lane() | 1) & 1) != 0}};
+            {reciprocal[0], Rows::of_row(mine.keys_share, 0), (seeing >> (lane() & ~1) & 1) != 0},
+            {reciprocal[1], Rows::of_row(mine.keys_share, 1), (seeing >> (lane() | 1) & 1) != 0}};
         if (launch.out_type == VEA_FLOATS_F32)
-            return store_floats(closed);
-        store_halves<false>(
-            [&](int row, int group) {
-                const float2 pair = values(closed[row], row, group);
-                return is_f16 ? to_f16x2(pair.x, pair.y) : to_bf16x2(pair.x, pair.y);
-            },
-            turned);
+            store_floats(closed);
+        else
+            store_halves(closed, pieces[0]);
     }
 };
 

@@ -2,12 +2,13 @@
 #ifndef VEA_KERNELS_HOPPER_SHAPE_H
 #define VEA_KERNELS_HOPPER_SHAPE_H
 
-#include <stdint.h>
+#include "tensor_map.h"
 
 enum {
     HOPPER_BLOCK_ROWS = 64, /* a warpgroup's */
     HOPPER_WARP_ROWS = 16,
     HOPPER_TILE_KEYS = 128,
+    HOPPER_BOX_CHANNELS = 64, /* of 16 bits, as many as a tensor map can swizzle */
     HOPPER_SHARED_BYTES = 227 * 1024,
     HOPPER_MERGE_THREADS = 128 /* a warp merges the parts of one row */
 };
@@ -19,11 +20,6 @@ enum {
 /* A row of Q or K lies in panels as wide as a tensor map can swizzle. */
 #define HOPPER_PANEL_BYTES(row_bytes) ((row_bytes) % 128 ? 64 : 128)
 
-/* A CUtensorMap, with its size and alignment. */
-typedef struct __attribute__((aligned(128))) hopper_tensor_map {
-    uint64_t opaque[16];
-} hopper_tensor_map;
-
 /* For numbers under 2^31, n / value is (the upper half of n * multiplier, plus n) >> shift. */
 typedef struct hopper_divisor {
     uint32_t value, multiplier, shift;
@@ -33,13 +29,17 @@ typedef struct hopper_divisor {
  * block for each consumer, and one part of the keys. A *section* of teams runs together, so that their K and
  * V stay in the L2. */
 typedef struct hopper_plan {
-    hopper_tensor_map q, k, v;
-    uint32_t jobs, sections, team_heads;
-    hopper_divisor section_jobs, section_teams, last_teams; /* the last section may have fewer */
+    vea_tensor_map q, k, v, out;
+    uint32_t jobs, team_heads;
+    int32_t job_blocks;  /* one for each consumer, or fewer where SMs would be idle */
+    uint32_t dealt_jobs; /* one for each thread block, or none where some blocks will start late */
+    uint32_t last_section;
+    hopper_divisor section_jobs, section_teams, last_teams; /* the last section takes the rest */
     hopper_divisor row_jobs;                                /* of a team, in each part */
     hopper_divisor team_blocks;                             /* that hold the same rows */
     hopper_divisor heads, kv_group;
-    int32_t plain_output; /* 16 bits, aligned, and with no mean to add */
+    int32_t plain_output;   /* it has a map, and no mean to add */
+    int32_t closes_plainly; /* no lse, sink or mask tensor has a part in the output */
     /* With few queries a block holds those of several heads: its row r is of the head
      * r * head_multiplier >> 16. */
     int32_t block_heads, head_multiplier;

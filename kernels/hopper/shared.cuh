@@ -8,7 +8,7 @@
 namespace vea::hopper {
 
 constexpr int BLOCK_ROWS = HOPPER_BLOCK_ROWS, WARP_ROWS = HOPPER_WARP_ROWS, TILE_KEYS = HOPPER_TILE_KEYS;
-constexpr int PIECE = 64; // channels that PV and the epilogue take at a time
+constexpr int PIECE = HOPPER_BOX_CHANNELS; // channels that PV and the epilogue take at a time
 constexpr int JOB_SLOTS = 2;
 static_assert(BLOCK_ROWS == VEA_MAP_ROWS && TILE_KEYS == VEA_MAP_KEYS,
               "the tile map has this kernel's tiles");
@@ -24,19 +24,22 @@ template <int Dim, int VDim, bool Wide, Build B> struct Shape {
 
     // As much as shared memory holds.
     static constexpr int STAGES = ROW_BYTES == 64                  ? 8
-                                  : ROW_BYTES == 128               ? 4
+                                  : Dim == 64                      ? 4
                                   : Dim <= 192 && ROW_BYTES <= 256 ? 3
                                                                    : 2;
     static constexpr int K_SLOTS = ROW_BYTES == 512 ? 1 : STAGES;
     static constexpr int Q_SLOTS = Wide && Dim > 64 ? 1 : JOB_SLOTS;
+    // A Q that the consumers code lands in both slots. Its codes take a third if there is room.
+    static constexpr bool CODES_APART = !Wide && Dim <= 128;
+    static constexpr int OUT_PIECES = !Wide && Dim <= 128 ? VDim / PIECE : 1; // that wait to leave at a time
+
+    // What measured best.
+    static constexpr bool TAKES_TURNS = ROW_BYTES > 128, TURNS_AT_PV = Wide && Dim == 128;
+    static constexpr bool RUNS_AHEAD = ROW_BYTES == 64;
 
     static_assert(VDim % PIECE == 0 && ROW_BYTES % WIDTH == 0);
     static_assert(K_SLOTS == STAGES || STAGES == 2, "a lone K's parity is the stage's slot");
     static_assert(JOB_SLOTS == 2, "a lone Q's parity is the job's slot");
-
-    __device__ static Cursor<Q_SLOTS> q_cursor(Cursor<JOB_SLOTS> job) {
-        return Q_SLOTS == 1 ? Cursor<Q_SLOTS>{0, job.slot} : Cursor<Q_SLOTS>{job.slot, job.lap};
-    }
 };
 
 // A thread's index, read anew at each call. The consumers have no registers for what the compiler would
@@ -62,7 +65,9 @@ struct BlockPlace {
     vea_span band;          // of the first row, not yet cut to the keys; each later row's lies one further
     vea_span tiles;         // it visits none outside these
     vea_span full;          // a run of them in which it sees every key, and no bias
-    int hides_faint;
+    bool hides_faint;
+    bool has_plain_output; // boxes of its rows reach into no other sequence
+    bool closes_plainly;   // each row sees a key, and needs only the reciprocal of its d
     const uint8_t *kinds;  // its row of the tile map
     int64_t out, flat_row; // its first row's place in `out`, and among all the rows of all heads
 };
@@ -119,28 +124,32 @@ struct alignas(16) Step {
     }
 };
 
+using OutPiece = Panel<WARP_ROWS, 2 * PIECE>; // of one warp
+
 template <typename S> struct Shared {
     using Place = hopper::Place<S::CONSUMERS>;
 
     struct Job {
         Place place;
-        float2 q_scale[S::CONSUMERS][BLOCK_ROWS / 2]; // of each quad's two rows
+        float2 q_scale[S::CONSUMERS]
+                      [BLOCK_ROWS / 2]; // of each quad's two rows; a consumer makes slopes of them
         alignas(8) float v_scale[S::V_DIM], v_mean[S::V_DIM];
     };
 
     Panel<TILE_KEYS, S::WIDTH> k[S::K_SLOTS][S::PANELS];
     Panel<S::V_DIM + 8, TILE_KEYS>
         v[S::STAGES]; // the last 8 channels are ones, whose product with P is its row sum
-    Panel<BLOCK_ROWS, S::WIDTH> q[S::Q_SLOTS][S::CONSUMERS][S::PANELS];
-    uint4 out[4 * S::CONSUMERS][WARP_ROWS][PIECE / 8];
+    Panel<BLOCK_ROWS, S::WIDTH> q[S::CONSUMERS][S::Q_SLOTS + S::CODES_APART][S::PANELS];
+    OutPiece out[4 * S::CONSUMERS][S::OUT_PIECES];
     Job jobs[JOB_SLOTS];
     Step steps[S::STAGES];
 
     Ring<S::STAGES> stage_ring;
     Ring<JOB_SLOTS> job_ring;
     Ring<S::Q_SLOTS> q_rings[S::CONSUMERS];
-    Barrier placed[JOB_SLOTS]; // a job's place is known, though its scales may not have landed
-    Barrier k_free;            // where K has one slot
+    Barrier placed[JOB_SLOTS];    // a job's place is known, though its scales may not have landed
+    Barrier quantized[JOB_SLOTS]; // its K, V and scales are in global memory
+    Barrier k_free;               // where K has one slot
 
     // Only where clocks are captured.
     int64_t stamps[S::STAGES][S::CONSUMERS + 1][STAMPS]; // the last row is the loader's
@@ -150,6 +159,14 @@ template <typename S> struct Shared {
 // Whether the consumers make Q's codes themselves.
 template <typename S> __device__ __forceinline__ bool codes_q(const vea_launch &launch) {
     return !S::WIDE && !launch.q;
+}
+
+// A job's place in a ring of Q.
+template <typename S>
+__device__ __forceinline__ Cursor<S::Q_SLOTS> q_cursor(const vea_launch &launch, Cursor<JOB_SLOTS> job) {
+    if (S::Q_SLOTS == 1 || codes_q<S>(launch))
+        return {0, job.slot};
+    return {job.slot, job.lap};
 }
 
 // Whether every score becomes a logit before it is weighed.

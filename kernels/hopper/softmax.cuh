@@ -47,16 +47,29 @@ __device__ __forceinline__ void encode(const Scores<float> &x, const float (&slo
         p[step] = {word(0, 8 * step), word(1, 8 * step), word(0, 8 * step + 4), word(1, 8 * step + 4)};
 }
 
-// The running state of one row. A key's code is score * slope + bias.
-struct Row {
-    float bias = NO_KEY_YET, lowest_bias = NO_KEY_YET;
+// The running state of a quad's two rows. A key's code is score * slope + bias. To save registers, the even
+// lanes keep the first row's and the odd lanes the second's.
+struct Rows {
+    const bool is_second = fresh_thread() % 2;
+    float bias = NO_KEY_YET, lowest_bias = NO_KEY_YET, d;
     float rescale;
 
-    // `top` is this lane's largest score. Gives the bias that fits the row's tile. Rounding down keeps every
-    // code at or under TOP_CODE, however large the scores.
-    template <typename Minimum> __device__ float follow(float top, float slope, Minimum minimum) {
-        float fitting = __fmaf_rd(-top, slope, TOP_CODE);
-        fitting = minimum(fitting, __shfl_xor_sync(ALL_LANES, fitting, 1));
+    template <typename T> __device__ T own(T first, T second) const {
+        return is_second ? second : first;
+    }
+
+    // From the lanes that keep row s.
+    __device__ static float of_row(float own, int s) {
+        return __shfl_sync(ALL_LANES, own, s, 2);
+    }
+
+    // `top` is this lane's largest score in each row. Gives the bias that fits its own row's tile. Rounding
+    // down keeps every code at or under TOP_CODE, however large the scores.
+    template <typename Minimum>
+    __device__ float follow(const float (&top)[2], const float (&slope)[2], Minimum minimum) {
+        const float first = __fmaf_rd(-top[0], slope[0], TOP_CODE),
+                    second = __fmaf_rd(-top[1], slope[1], TOP_CODE);
+        float fitting = minimum(own(first, second), __shfl_xor_sync(ALL_LANES, own(second, first), 1));
         fitting = minimum(fitting, __shfl_xor_sync(ALL_LANES, fitting, 2));
         const float old_bias = bias;
         bias = minimum(fitting, __fadd_rn(lowest_bias, DEEPEST_TILE));
@@ -74,30 +87,30 @@ struct Row {
 // only if Masked.
 template <bool Masked>
 __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const float (&slope)[2],
-                                               const uint32_t (&seen)[2], Row (&rows)[2], Codes &p) {
+                                               const uint32_t (&seen)[2], Rows &rows, Codes &p) {
     Scores<float> x;
+    float top[2];
 #pragma unroll
     for (int s = 0; s < 2; s++) {
         const auto score = [&](int j) { return scores[place_of(s, j)]; };
-        float top;
 #pragma unroll
         for (int j = 0; j < LANE_KEYS; j++)
             x[place_of(s, j)] = Masked && !(seen[s] >> j & 1) ? not_a_number() : __int2float_rn(score(j));
         if (Masked) {
-            top = x[place_of(s, 0)];
+            top[s] = x[place_of(s, 0)];
 #pragma unroll
             for (int j = 1; j < LANE_KEYS; j++)
-                top = fmaxf(top, x[place_of(s, j)]);
+                top[s] = fmaxf(top[s], x[place_of(s, j)]);
         } else {
             int best = max(score(0), score(1));
 #pragma unroll
             for (int j = 2; j < LANE_KEYS; j += 2)
                 best = __vimax3_s32(best, score(j), score(j + 1));
-            top = __int2float_rn(best);
+            top[s] = __int2float_rn(best);
         }
-        rows[s].follow(top, slope[s], [](float a, float b) { return fminf(a, b); });
     }
-    encode(x, slope, {rows[0].bias, rows[1].bias}, p);
+    rows.follow(top, slope, [](float a, float b) { return fminf(a, b); });
+    encode(x, slope, {Rows::of_row(rows.bias, 0), Rows::of_row(rows.bias, 1)}, p);
 }
 
 __device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&seen)[2]) {
@@ -109,9 +122,9 @@ __device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&seen)[2]
 }
 
 // A row has one slope, which is not 0. A hidden key is -inf, and a NaN spoils the row.
-__device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slope)[2], Row (&rows)[2],
+__device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slope)[2], Rows &rows,
                                              Codes &p) {
-    float top[2], fitting[2], offset[2];
+    float top[2];
 #pragma unroll
     for (int s = 0; s < 2; s++) {
         float even = x[place_of(s, 0)], odd = x[place_of(s, 1)];
@@ -121,19 +134,19 @@ __device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slo
             odd = higher(odd, x[place_of(s, j + 1)]);
         }
         top[s] = higher(even, odd);
-        fitting[s] = rows[s].follow(top[s], slope[s], lower);
-        offset[s] = rows[s].bias;
     }
+    const float fitting = rows.follow(top, slope, lower);
+    float offset[] = {Rows::of_row(rows.bias, 0), Rows::of_row(rows.bias, 1)};
     // Logits this large are rare. They are measured from the tile's top, so that it still gets the top code.
-    const auto is_far = [&](int s) { return fabsf(fitting[s]) >= FAR_BIAS && isfinite(fitting[s]); };
-    if (__builtin_expect(__any_sync(ALL_LANES, is_far(0) | is_far(1)), false)) {
+    const auto is_far = [](float bias) { return fabsf(bias) >= FAR_BIAS && isfinite(bias); };
+    if (__builtin_expect(__any_sync(ALL_LANES, is_far(fitting)), false)) {
 #pragma unroll
         for (int s = 0; s < 2; s++) {
-            const float row_top = quad_max(top[s]), origin = is_far(s) ? row_top : 0;
-            offset[s] = is_far(s) ? __fadd_rn(__fsub_rn(offset[s], fitting[s]), TOP_CODE) : offset[s];
+            const float fit = Rows::of_row(fitting, s), row_top = quad_max(top[s]);
+            offset[s] = is_far(fit) ? __fadd_rn(__fsub_rn(offset[s], fit), TOP_CODE) : offset[s];
 #pragma unroll
             for (int j = 0; j < LANE_KEYS; j++)
-                x[place_of(s, j)] = __fsub_rn(x[place_of(s, j)], origin);
+                x[place_of(s, j)] = __fsub_rn(x[place_of(s, j)], is_far(fit) ? row_top : 0);
         }
     }
     encode(x, slope, offset, p);

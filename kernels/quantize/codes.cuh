@@ -27,8 +27,8 @@ __device__ __forceinline__ void store_codes(const vea_launch &launch, const vea_
     vea_row_scales pools = IsQ ? job.q_pools : scales;
     if (IsQ && (pools.span == 1 || (launch.q_recipe.per_row_if && *launch.q_recipe.per_row_if)))
         pools = {nullptr, 0, STRANDS, STRANDS, 1};
-    const int span_bits = __ffs(pools.span) - 1,
-              way = threadIdx.y >> (__ffs(pools.run) - 1) & (pools.ways - 1);
+    const int span_bits = __ffs(unhoisted(pools.span)) - 1,
+              way = unhoisted(threadIdx.y) >> (__ffs(pools.run) - 1) & (pools.ways - 1);
     const auto group_of = [&](int r) { return (r * STRANDS >> span_bits) * pools.ways + way; };
 
     if (thread_index() < ROWS)
@@ -145,8 +145,8 @@ __device__ __forceinline__ void code_keys(const vea_launch &launch, const vea_qu
                                           const float *factors) {
     Run runs[THREAD_ROWS];
     const uint32_t valid = head.fetch_strand(runs, first_key);
-    code_rows<false, true>(launch, job, head, first_key, runs, sound ? valid : 0, Channels(means, 0, MAX_DIM),
-                           launch.q_recipe.factors ? factors : nullptr);
+    code_rows<false, true>(launch, job, head, first_key, runs, sound ? valid : 0,
+                           Channels(means, threadIdx.x), launch.q_recipe.factors ? factors : nullptr);
 }
 
 } // namespace vea::quantize

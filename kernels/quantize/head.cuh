@@ -24,6 +24,13 @@ __device__ __forceinline__ int block_channels() {
     return blockDim.x * RUN;
 }
 
+// What follows from the result is worked out anew in each pass of a loop, and so takes no register
+// throughout.
+__device__ __forceinline__ int unhoisted(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 // Dynamic shared memory: VEA_QUANTIZE_SHARED_BYTES for each of those channels.
 template <typename T> __device__ __forceinline__ T *room() {
     extern __shared__ uint4 memory[];
@@ -31,7 +38,7 @@ template <typename T> __device__ __forceinline__ T *room() {
 }
 
 // A thread's channels of one row, 16 bits each, fetched with one load and widened when they are used.
-template <bool Bf16> struct PackedRun {
+template <bool Bf16> struct alignas(16) PackedRun {
     static constexpr bool PACKED = true;
     uint32_t words[RUN / 2];
 
@@ -63,6 +70,13 @@ template <bool Bf16> struct PackedRun {
     __device__ static PackedRun infinite(bool negative) {
         const uint32_t word = (Bf16 ? 0x7f807f80 : 0x7c007c00) | (negative ? 0x80008000 : 0);
         return {word, word, word, word};
+    }
+
+    // The signs of `most` mean nothing.
+    __device__ void widen_magnitudes(PackedRun &most) const {
+#pragma unroll
+        for (int i = 0; i < RUN / 2; i++)
+            most.words[i] = larger_halves<Bf16>(most.words[i], words[i]);
     }
 
     __device__ void widen_range(PackedRun &low, PackedRun &high) const {
@@ -128,7 +142,7 @@ struct Census {
 // One head of one sequence. Rows count from the sequence's first.
 struct Head {
     const vea_floats &source;
-    int sequence, flat_head, channels;
+    int sequence, batch, head, flat_head, channels;
     int first, extent;   // where its rows start in the tensors, and how many it fills, with its padding
     vea_span band;       // the rows outside it do not count...
     const uint8_t *live; // ...nor those whose flags here are 0
@@ -139,10 +153,11 @@ struct Head {
         : source(operand == Q   ? job.q
                  : operand == K ? job.k
                                 : job.v),
-          sequence(sequence) {
+          sequence(sequence), head(head) {
         const vea_sequence own = vea_sequence_at(&launch.sight, sequence);
         const bool is_q = operand == Q;
-        flat_head = own.batch * (is_q ? launch.heads : launch.kv_heads) + head;
+        batch = own.batch;
+        flat_head = batch * (is_q ? launch.heads : launch.kv_heads) + head;
         channels = operand == V ? launch.v_dim : launch.head_dim;
         first = is_q ? own.first_row : own.first_key;
         extent =
@@ -187,50 +202,43 @@ struct Head {
                    : 0;
     }
 
-    // The whole block calls it. With no such rows, `first` is not under `end`.
+    // A whole warp calls it. With no such rows, `first` is not under `end`.
     __device__ Census census(int from) const {
-        __shared__ Census all;
         from = max(from, band.from);
         if (!live)
             return {max(band.to - from, 0), from, band.to};
-        __syncthreads();
-        if (thread_index() == 0)
-            all = {0, band.to, 0};
-        __syncthreads();
         Census own{0, band.to, 0};
-        for (int key = (from / 4 + thread_index()) * 4; key < band.to; key += 8 * block_channels()) {
-            const uint32_t flags =
-                *reinterpret_cast<const uint32_t *>(live + key) & ~0u << 8 * max(from - key, 0);
-            if (flags)
-                own = {own.count + __popc(flags), min(own.first, key + (__ffs(flags) - 1) / 8),
-                       key + 4 - __clz(flags) / 8};
+#pragma unroll 4
+        for (int first_key = (from / 16 + thread_index() % 32) * 16; first_key < band.to;
+             first_key += 16 * 32) {
+            const uint4 bytes = *reinterpret_cast<const uint4 *>(live + first_key);
+            const auto bits = [](uint32_t flags) { return flags * 0x01020408 >> 24; };
+            const uint32_t keys =
+                (bits(bytes.x) | bits(bytes.y) << 4 | bits(bytes.z) << 8 | bits(bytes.w) << 12) &
+                ~0u << max(from - first_key, 0);
+            if (keys)
+                own = {own.count + __popc(keys), min(own.first, first_key + __ffs(keys) - 1),
+                       first_key + 32 - __clz(keys)};
         }
-        own = {__reduce_add_sync(ALL_LANES, own.count), __reduce_min_sync(ALL_LANES, own.first),
-               __reduce_max_sync(ALL_LANES, own.end)};
-        if (thread_index() % 32 == 0) {
-            atomicAdd(&all.count, own.count);
-            atomicMin(&all.first, own.first);
-            atomicMax(&all.end, own.end);
-        }
-        __syncthreads();
-        return all;
+        return {__reduce_add_sync(ALL_LANES, own.count), __reduce_min_sync(ALL_LANES, own.first),
+                __reduce_max_sync(ALL_LANES, own.end)};
     }
 };
 
-// A block's 128 rows of Q or K, in a launch that has a block for each such piece.
+// A block's rows of Q or K, in a launch that has a block for each such piece.
 struct Piece {
     int sequence, head, first_row;
 
-    __device__ Piece(const vea_launch &launch, bool is_q) {
+    __device__ Piece(const vea_launch &launch, bool is_q, int rows = ROWS, uint32_t block = blockIdx.x) {
         const vea_sight &sight = launch.sight;
         const int32_t *offsets = is_q ? sight.cu_seqlens_q : sight.cu_seqlens_k;
         const int length = is_q ? launch.q_len : launch.kv_len, heads = is_q ? launch.heads : launch.kv_heads;
-        const uint32_t pieces = vea_piece_count(&sight, length, ROWS), flat_head = blockIdx.x / pieces;
-        const int piece = blockIdx.x % pieces;
-        sequence = vea_sequence_of_piece(&sight, offsets, flat_head / heads, piece, ROWS);
+        const uint32_t pieces = vea_piece_count(&sight, length, rows), flat_head = block / pieces;
+        const int piece = block % pieces;
+        sequence = vea_sequence_of_piece(&sight, offsets, flat_head / heads, piece, rows);
         head = flat_head % heads;
         const int first = vea_sequence_span(offsets, nullptr, length, sequence).from;
-        first_row = (piece - vea_first_piece(&sight, sequence, first, ROWS)) * ROWS;
+        first_row = (piece - vea_first_piece(&sight, sequence, first, rows)) * rows;
     }
 
     __device__ bool is_in(const Head &own) const {
@@ -256,6 +264,16 @@ struct Channels {
         for (int i = 0; i < RUN; i++)
             values[i] =
                 vector && first_channel() + i < count ? vector[index * count + first_channel() + i] : 0;
+    }
+
+    // A run of a vector that is whole and aligned.
+    __device__ Channels(const float *vector, int run) {
+        const float4 *quads = reinterpret_cast<const float4 *>(vector) + 2 * run;
+#pragma unroll
+        for (int i = 0; i < RUN; i += 4) {
+            const float4 quad = quads[i / 4];
+            values[i] = quad.x, values[i + 1] = quad.y, values[i + 2] = quad.z, values[i + 3] = quad.w;
+        }
     }
 
     __device__ float operator[](int i) const {

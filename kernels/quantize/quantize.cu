@@ -8,29 +8,64 @@
 
 namespace vea::quantize {
 
-// For any input. resident.cu does the same faster for the usual one. The first launch surveys and the second
-// codes.
+// Says whether the head is finite.
+__device__ bool summarise(const vea_launch &launch, const vea_quantize_job &job, int sequence, int kv_head,
+                          bool publishes, vea_head_summary &summary) {
+    const bool has_channel = thread_index() < block_channels();
+    ChannelSummary own;
+    if (has_channel)
+        own = ChannelSummary(launch, job, sequence, kv_head, thread_index(), job.channels);
+    const bool sound = __syncthreads_and(!has_channel || own.is_finite);
+    if (has_channel)
+        own.store(launch, job, int64_t{sequence} * launch.kv_heads + kv_head, thread_index(), sound,
+                  publishes, summary);
+    __syncthreads();
+    return sound;
+}
+
+// A block for each chunk of K and of V.
+template <typename Run> __device__ void survey_keys(const vea_launch &launch, const vea_quantize_job &job) {
+    const bool is_v = job.keeps_qk || blockIdx.x % 2;
+    const Piece piece(launch, false, CHUNK, job.keeps_qk ? blockIdx.x : blockIdx.x / 2);
+    if (const Head head(launch, job, is_v ? V : K, piece.sequence, piece.head); piece.is_in(head))
+        survey_chunk<Run>(launch, job, head, is_v, piece.first_row / CHUNK);
+}
+
+// `job.ranks` blocks share a head's tiles of K and V. The heads that were surveyed last come first, for the
+// L2 still has them.
 template <typename Run>
 __device__ void keys_and_values(const vea_launch &launch, const vea_quantize_job &job) {
-    __shared__ Summary summary;
-    const Share share(launch, job);
-    const Head head(launch, job, share.is_v ? V : K, share.sequence, share.kv_head);
-    if (job.phases == VEA_SURVEY_PHASE) {
-        for (int chunk = share.first_chunk; chunk * CHUNK < head.extent; chunk += share.chunk_step)
-            survey_chunk<Run>(launch, job, head, share.is_v, chunk);
-        return;
-    }
-    const bool sound = summarise(launch, job, share, summary);
-    for (int chunk = share.first_chunk; chunk * CHUNK < head.extent; chunk += share.chunk_step) {
+    __shared__ vea_head_summary summary;
+    const uint32_t block = gridDim.x - 1 - blockIdx.x, index = block / job.ranks,
+                   rank = block - index * job.ranks;
+    const int sequence = index / launch.kv_heads, kv_head = index - sequence * launch.kv_heads;
+    const auto for_each_piece = [&](int keys, auto visit) {
 #pragma unroll 1
-        for (int first = chunk * CHUNK; first < min((chunk + 1) * CHUNK, head.extent); first += ROWS) {
-            if (share.is_v)
-                code_values<Run>(launch, job, head, first, sound, Channels(summary.means[1], 0, MAX_DIM),
-                                 Channels(summary.factors[1], 0, MAX_DIM));
-            else
-                code_keys<Run>(launch, job, head, first, sound, summary.means[0], summary.factors[0]);
+        for (int item = rank;; item += job.ranks) {
+            const bool is_v = job.keeps_qk || item % 2;
+            const int piece = job.keeps_qk ? item : item / 2;
+            const Head head(launch, job, is_v ? V : K, unhoisted(sequence), unhoisted(kv_head));
+            if (piece * keys >= head.extent)
+                return;
+            visit(head, is_v, piece);
         }
-    }
+    };
+    if (!job.is_surveyed)
+        for_each_piece(CHUNK, [&](const Head &head, bool is_v, int chunk) {
+            survey_chunk<Run>(launch, job, head, is_v, chunk);
+        });
+    wait_for_last_kernel();
+    if (block == 0 && thread_index() == 0)
+        *launch.counter = 0; // a workspace may hold anything
+    __syncthreads();
+    const bool sound = summarise(launch, job, sequence, kv_head, rank == 0, summary);
+    for_each_piece(ROWS, [&](const Head &head, bool is_v, int tile) {
+        if (is_v)
+            code_values<Run>(launch, job, head, tile * ROWS, sound, Channels(summary.means[1], threadIdx.x),
+                             Channels(summary.factors[1], threadIdx.x));
+        else
+            code_keys<Run>(launch, job, head, tile * ROWS, sound, summary.means[0], summary.factors[0]);
+    });
 }
 
 template <typename Run, bool Changes>
@@ -105,6 +140,9 @@ template <typename Run> __device__ void key_offsets(const vea_launch &launch, co
         __VA_ARGS__(launch, job); \
     }
 
+KERNEL(survey_kv_bf16, 64, survey_keys<PackedRun<true>>)
+KERNEL(survey_kv_f16, 64, survey_keys<PackedRun<false>>)
+KERNEL(survey_kv_any, 128, survey_keys<AnyRun>)
 KERNEL(quantize_kv_bf16, 128, keys_and_values<PackedRun<true>>)
 KERNEL(quantize_kv_f16, 128, keys_and_values<PackedRun<false>>)
 KERNEL(quantize_kv_any, 128, keys_and_values<AnyRun>)

@@ -6,8 +6,19 @@
 
 namespace vea::quantize {
 
+// The largest power of two that keeps a tile's values within the range. `stores` keeps its inverse.
+__device__ __forceinline__ float settle_tile_scale(const vea_launch &launch, int flat_head, int piece,
+                                                   float largest, float range, bool stores) {
+    constexpr int DEEPEST_SCALE = 40;
+    const int exponent = vea_clamp((__float_as_int(range) - __float_as_int(largest)) >> 23, 0, DEEPEST_SCALE);
+    if (stores)
+        const_cast<float *>(launch.v_tile_scale)[int64_t{flat_head} * launch.k_scale.count + piece] =
+            __int_as_float((127 - exponent) << 23);
+    return __int_as_float((127 + exponent) << 23);
+}
+
 struct ValueTile {
-    static constexpr int CHUNKS = ROWS / 16, DEEPEST_SCALE = 40;
+    static constexpr int CHUNKS = ROWS / 16;
     using Turned = uint4[CHUNKS]; // one channel
 
     const vea_launch &launch;
@@ -27,8 +38,7 @@ struct ValueTile {
         return vea_first_piece(&launch.sight, head.sequence, head.first, ROWS) * ROWS + first_key;
     }
 
-    // The largest power of two that keeps the tile's values within the range, from each thread's largest. It
-    // stores the scale too. A barrier must come between two calls.
+    // The tile's factor, from each thread's largest value. A barrier must come between two calls.
     __device__ float factor(float own, float range) const {
         __shared__ uint32_t by_warp[MAX_DIM / 16];
         const uint32_t in_warp = __reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(own)));
@@ -37,12 +47,8 @@ struct ValueTile {
         __syncthreads();
         const int largest =
             __reduce_max_sync(ALL_LANES, by_warp[thread_index() & (block_channels() / 16 - 1)]);
-        const int exponent = vea_clamp((__float_as_int(range) - largest) >> 23, 0, DEEPEST_SCALE);
-        if (thread_index() == 0)
-            const_cast<float *>(launch.v_tile_scale)[int64_t{head.flat_head} * launch.k_scale.count +
-                                                     first_position() / ROWS] =
-                __int_as_float((127 - exponent) << 23);
-        return __int_as_float((127 + exponent) << 23);
+        return settle_tile_scale(launch, head.flat_head, first_position() / ROWS, __int_as_float(largest),
+                                 range, thread_index() == 0);
     }
 
     // `value(r, i)` is channel i of the thread's key r, scaled.

@@ -1,6 +1,8 @@
 local bits = require "tests.support.bits"
 local draws = require "tests.support.draws"
 local needs = require "tests.support.needs"
+local quantizers = require "tests.support.quantizers"
+local raises = require "tests.support.raises"
 local stream = require "tests.support.stream"
 local vea = require "vea"
 
@@ -77,7 +79,10 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
             for_each_seed(function(seed)
                 local problem, quantizer = random_case(variant, seed)
                 local want = problem:quantize(variant, quantizer)
-                bits.expect_same_inputs(problem:to("cuda"):quantize(variant, quantizer), want, tostring(want))
+                quantizers.each(seed, function()
+                    local got = problem:to("cuda"):quantize(variant, quantizer)
+                    bits.expect_same_inputs(got, want, tostring(want))
+                end)
             end)
         end)
 
@@ -100,11 +105,13 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                 poison = problem.layout == "bnhd" and poison:transpose(1, 2) or poison
                 problem.k:copy(problem.k * poison)
                 problem.v:copy(problem.v * poison)
-                local got, lse = stream.attend(variant, problem:to("cuda"), settings)
-                bits.expect_same(got, want, tostring(problem))
-                if lse then
-                    vea.expect(lse, want_lse, { rel_l1 = 1e-6 })
-                end
+                quantizers.each(seed, function()
+                    local got, lse = stream.attend(variant, problem:to("cuda"), settings)
+                    bits.expect_same(got, want, tostring(problem))
+                    if lse then
+                        vea.expect(lse, want_lse, { rel_l1 = 1e-6 })
+                    end
+                end)
             end)
         end)
     end)
@@ -112,9 +119,22 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
     describe(variant .. " on a stream #gpu #streams", function()
         local function expect_same_call(problem, settings)
             local want = stream.attend(variant, problem, settings)
-            bits.expect_same(stream.attend(variant, problem:to("cuda"), settings), want, tostring(problem))
+            quantizers.each(problem.sizes.heads, function()
+                local got = stream.attend(variant, problem:to("cuda"), settings)
+                bits.expect_same(got, want, tostring(problem))
+            end)
             return want
         end
+
+        it("refuses a count of SMs that the quantizer cannot have", function()
+            needs.gpu(variant)
+            local problem = vea.generate { dtype = "bf16", device = "cuda" }
+            for _, count in ipairs { "-1", "1000", "all", "2.5" } do
+                quantizers.on(count, function()
+                    raises("VEA_QUANTIZER_SMS must be", stream.attend, variant, problem, {})
+                end)
+            end
+        end)
 
         it("packs the heads of few queries, and splits their keys", function()
             needs.gpu(variant)

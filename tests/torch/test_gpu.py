@@ -1,8 +1,10 @@
 """The module on a GPU. `python3 tests/torch/test_gpu.py` runs it where there is no pytest."""
 
 import ctypes
+import os
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import torch
 from blocks import Block, Stack
@@ -72,6 +74,25 @@ class OnTheGpu(unittest.TestCase):
         self.assertFalse(stream.query())
         stream.synchronize()
         self.assertTrue(same_bits(got, want))
+
+    def test_attention_beside_its_quantizer_repeats_on_two_streams(self):
+        if torch.cuda.get_device_capability() != (9, 0):
+            self.skipTest("only Hopper runs the two side by side")
+        streams = [torch.cuda.Stream() for _ in range(2)]
+        inputs = [on_gpu((4, 32, 1024, 128)) for _ in range(3)]  # an odd count: no call finds its own codes
+        for variant in HOPPERS:
+            with mock.patch.dict(os.environ, VEA_QUANTIZER_SMS="0"):
+                wanted = [attention(*x, is_causal=True, variant=variant) for x in inputs]
+            for count in ("", "1", "100"):
+                torch.cuda.synchronize()
+                got = []
+                with mock.patch.dict(os.environ, VEA_QUANTIZER_SMS=count):
+                    for call in range(60):
+                        with torch.cuda.stream(streams[call % 2]):
+                            got.append(attention(*inputs[call % 3], is_causal=True, variant=variant))
+                torch.cuda.synchronize()
+                for call, out in enumerate(got):
+                    self.assertTrue(torch.equal(out, wanted[call % 3]), (variant, count, call))
 
     def test_a_cuda_graph_replays_it_on_new_values(self):
         for variant in variants():

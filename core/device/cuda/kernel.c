@@ -69,15 +69,10 @@ vea_status vea_gpu_launch(const vea_kernel_call *call) {
     const dim3 grid = {at_least_one(call->grid[0]), at_least_one(call->grid[1]), at_least_one(call->grid[2])};
     const dim3 block = {at_least_one(call->block[0]), at_least_one(call->block[1]),
                         at_least_one(call->block[2])};
-    cudaLaunchAttribute attributes[2];
-    cudaLaunchConfig_t config = {grid, block, (size_t)call->shared_bytes, call->stream, attributes, 0};
-    if (call->cluster > 1)
-        attributes[config.numAttrs++] = (cudaLaunchAttribute){
-            .id = cudaLaunchAttributeClusterDimension, .val.clusterDim = {(unsigned)call->cluster, 1, 1}};
-    if (call->starts_early)
-        attributes[config.numAttrs++] =
-            (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                  .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                 .val.programmaticStreamSerializationAllowed = 1};
+    const cudaLaunchConfig_t config = {grid,         block,  (size_t)call->shared_bytes,
+                                       call->stream, &early, call->starts_early};
     return vea_cuda_status(cudaLaunchKernelExC(&config, kernel, (void **)call->arguments),
                            "launching a kernel");
 }
@@ -116,7 +111,9 @@ vea_status vea_gpu_tensor_map(int32_t gpu, const vea_boxed_tensor *tensor, void 
         map, tensor->element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
         (void *)tensor->data, sizes, strides + 1, box, (const cuuint32_t[]){1, 1, 1, 1},
         CU_TENSOR_MAP_INTERLEAVE_NONE,
-        box[0] * tensor->element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+        tensor->unswizzled                      ? CU_TENSOR_MAP_SWIZZLE_NONE
+        : box[0] * tensor->element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                : CU_TENSOR_MAP_SWIZZLE_64B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS)
         return vea_fail(VEA_DEVICE_ERROR,

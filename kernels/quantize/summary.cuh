@@ -1,0 +1,127 @@
+// From the statistics of a head's chunks to its means, scales and factors.
+#pragma once
+
+#include "quantize/head.cuh"
+
+namespace vea::quantize {
+
+constexpr float ROTATION_HEADROOM = 0x1p24f; // more than balancing and rotating can enlarge a value by
+
+struct Statistics : vea_channel_statistics {
+    __device__ Statistics() : vea_channel_statistics{0, -minus_infinity(), minus_infinity()} {}
+
+    __device__ void add(const vea_channel_statistics &other) {
+        sum = __fadd_rn(sum, other.sum);
+        low = lower(low, other.low);
+        high = higher(high, other.high);
+    }
+
+    // The largest |value - mean|: rounding is monotonic, so the ends of the range give it.
+    __device__ float reach(float mean) const {
+        return higher(higher(__fsub_rn(high, mean), __fsub_rn(mean, low)), 0);
+    }
+};
+
+// `chunk` counts as pieces do. The next chunk's lie 2 * job.channels further.
+__device__ __forceinline__ vea_channel_statistics *statistics_of(const vea_quantize_job &job, int flat_head,
+                                                                 int chunk, bool is_v) {
+    return job.statistics + (2 * (int64_t{flat_head} * job.chunks + chunk) + is_v) * job.channels;
+}
+
+__device__ __forceinline__ int first_chunk_of(const vea_launch &launch, const Head &head) {
+    return vea_first_piece(&launch.sight, head.sequence, head.first, CHUNK);
+}
+
+// What 16-bit K loses in place of its mean: the median of its first three keys. Whole warps call it.
+__device__ __forceinline__ float centre_of(const Head &k, Census keys, int channel) {
+    const int second = k.census(keys.first + 1).first, third = k.census(second + 1).first;
+    const float a = keys.count ? k.value(keys.first, channel) : 0;
+    if (keys.count < 3)
+        return a;
+    const float b = k.value(second, channel), c = k.value(third, channel);
+    return __fadd_rn(fmaxf(fminf(a, b), fminf(fmaxf(a, b), c)), 0);
+}
+
+// The least scale from `least` up at which `exact` is a power of two.
+__device__ __forceinline__ float scale_that_keeps(float exact, float least) {
+    const uint32_t fraction =
+        fabsf(exact) >= 0x1p-126f && isfinite(exact) ? __float_as_uint(exact) & 0x7fffff : 0;
+    const float scale = __uint_as_float((__float_as_uint(fmaxf(least, 0x1p-126f)) & 0x7f800000) | fraction);
+    return scale < least ? __fmul_rn(2, scale) : scale;
+}
+
+// One channel of K and of V. Whole warps make them.
+struct ChannelSummary {
+    float k_mean, v_mean, v_top, first_v, balance;
+    bool is_finite;
+
+    ChannelSummary() = default;
+
+    __device__ ChannelSummary(const vea_launch &launch, const vea_quantize_job &job, int sequence,
+                              int kv_head, int channel, int channels) {
+        const Head k(launch, job, K, sequence, kv_head), v(launch, job, V, sequence, kv_head);
+        const bool is_wide = job.code_type != 0;
+        const Census keys = k.census(0);
+        first_v = is_wide && keys.count ? v.value(keys.first, channel) : 0;
+        balance = job.balance && channel < k.channels
+                      ? job.balance[(int64_t{sequence} * launch.kv_heads + kv_head) * k.channels + channel]
+                      : 1;
+        const vea_channel_statistics *chunks =
+            statistics_of(job, k.flat_head, first_chunk_of(launch, k), false) + channel;
+        Statistics of_k, of_v;
+#pragma unroll 1
+        for (int left = (k.extent + CHUNK - 1) / CHUNK; left > 0;
+             left -= AT_ONCE, chunks += 2 * AT_ONCE * channels) {
+            float4 loaded[2 * AT_ONCE];
+#pragma unroll
+            for (int i = 0; i < 2 * AT_ONCE; i++)
+                loaded[i] =
+                    __ldcg(reinterpret_cast<const float4 *>(chunks + (i / 2 < left ? i : 0) * channels));
+#pragma unroll
+            for (int i = 0; i < 2 * AT_ONCE; i++)
+                if (i / 2 < left)
+                    (i % 2 ? of_v : of_k).add({loaded[i].x, loaded[i].y, loaded[i].z});
+        }
+        if (job.keeps_qk)
+            of_k = {};
+        k_mean = is_wide                      ? (job.k_mean ? centre_of(k, keys, channel) : 0)
+                 : job.smooth_k && keys.count ? __fdiv_rn(of_k.sum, keys.count)
+                                              : 0;
+        v_mean = job.smooth_v && keys.count ? __fdiv_rn(of_v.sum, keys.count) : 0;
+        v_top = full_scale(of_v.reach(v_mean), 1);
+        const float headroom = launch.q_recipe.factors ? ROTATION_HEADROOM : 1;
+        is_finite =
+            isfinite(v_top) && isfinite(__fmul_rn(__fmul_rn(job.k_clip, of_k.reach(k_mean)), headroom));
+    }
+
+    // `sound` says that all the head's channels are finite. If `publishes`, it also writes what later kernels
+    // need; `index` is the head's, by sequence.
+    __device__ void store(const vea_launch &launch, const vea_quantize_job &job, int64_t index, int channel,
+                          bool sound, bool publishes, vea_head_summary &summary) const {
+        const bool is_wide = job.code_type != 0, in_v = channel < launch.v_dim;
+        const float least = __fdiv_rn(v_top, job.v_range);
+        const float scale = is_wide ? scale_that_keeps(__fsub_rn(first_v, v_mean), least) : least;
+        const float turn = launch.q_recipe.rotate ? vea_rotation_factor(launch.head_dim, channel) : 1;
+        if (channel == 0)
+            summary.sound = sound;
+        summary.means[0][channel] = sound ? k_mean : 0;
+        summary.means[1][channel] = sound ? v_mean : 0;
+        if (launch.q_recipe.factors)
+            summary.factors[0][channel] = __fdiv_rn(turn, balance);
+        summary.factors[1][channel] = !in_v ? 0 : is_wide ? __frcp_rn(scale) : __fdiv_rn(job.v_range, v_top);
+
+        const auto publish = [&](const float *vector, int count, float value) {
+            if (publishes && vector && channel < count)
+                const_cast<float *>(vector)[index * count + channel] = value;
+        };
+        publish(launch.v_scale, launch.v_dim, sound ? scale : not_a_number());
+        publish(launch.v_mean, launch.v_dim, sound ? v_mean : 0);
+        publish(job.k_mean, launch.padded_dim, sound ? k_mean : 0);
+        publish(launch.q_recipe.factors, launch.padded_dim, __fmul_rn(turn, balance));
+    }
+
+  private:
+    static constexpr int AT_ONCE = 8; // chunks whose loads are in flight together
+};
+
+} // namespace vea::quantize
