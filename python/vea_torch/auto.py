@@ -11,10 +11,10 @@ from .library import find_variant
 
 NAME, VARIANT = "auto", "hopper_qk16"
 
-LEAST_QUERIES = 100_000  # in all heads: about four jobs for each multiprocessor
+LEAST_QUERIES = 65_536  # in all heads: two or three jobs for each multiprocessor
 # The costs that do not grow with the scores: a job's start is spread over its keys, and the pass over V over
 # the query rows that share it.
-KEYS_FOR_START, ROWS_FOR_V, MOST_OVERHEAD = 1024, 4096, 1.25
+KEYS_FOR_START, ROWS_FOR_V, MOST_OVERHEAD = 1024, 4096, 2.0
 PADDED_HEAD_SIZES = range(129, 256)  # which are computed as 256
 
 ON_CPU = "auto: the tensors are not on a GPU"
@@ -53,6 +53,13 @@ def reason_by_shape(q: torch.Size, k: torch.Size, is_causal: bool) -> str | None
     if of_start + of_v <= MOST_OVERHEAD:
         return None
     return FEW_KEYS if of_start > of_v else FEW_ROWS
+
+
+def reason_by_query(q: Tensor) -> str | None:
+    """The reason of `reason_to_leave` for a call of SDPA, where the query is enough to tell it."""
+    if not q.is_cuda:
+        return ON_CPU
+    return LITTLE_WORK if not q.is_nested and q.dim() > 1 and q.numel() < LEAST_QUERIES * q.size(-1) else None
 
 
 def reason_to_leave(

@@ -31,6 +31,8 @@ class Handler(NamedTuple):
     attend: Callable[[Call, Keywords, str], Tensor | None]
     """Takes a call, and where it was traced if it was. Gives the result, or None to pass the call on."""
     settings: str = ""  # a compiled graph serves only the handlers that it was traced with
+    leaves: Callable[[Tensor], bool] | None = None
+    """A shortcut, by the query alone: True stands for a call of `attend` that gave None."""
 
 
 class _PerThread(threading.local):
@@ -93,6 +95,19 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     return offer(call)
 
 
+def _operators_kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Where the host limits a model's speed, each Python call on the way back to PyTorch shows."""
+    handlers = per_thread.handlers
+    leaves = handlers[0].leaves if len(handlers) == 1 and type(query) is Tensor else None
+    if leaves is None or not leaves(query):
+        return _kernel(query, *args, **kwargs)
+    _set_key(_KEY, False)
+    try:
+        return scaled_dot_product_attention(query, *args, **kwargs)
+    finally:
+        _set_key(_KEY, True)
+
+
 def _catch_causal_biases() -> None:
     """A causal bias picks a kernel by itself, and so goes around the operator."""
     dispatch = CausalBias._dispatch
@@ -119,7 +134,7 @@ def _register() -> None:
     """For good, since the dispatcher's tables must not change under other threads more than they have to."""
     everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
     everything.fallback(torch.library.fallthrough_kernel, KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
-    aten.impl("scaled_dot_product_attention", torch.compiler.disable(_kernel), KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
+    aten.impl("scaled_dot_product_attention", torch.compiler.disable(_operators_kernel), KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
     _libraries.extend([everything, aten])
     _catch_causal_biases()
 

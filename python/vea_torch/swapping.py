@@ -88,6 +88,16 @@ class Swap:
         self.report.to_vea += 1
         return result
 
+    def _leaves(self, query: Tensor) -> bool:
+        if reason := auto.reason_by_query(query):
+            self.report.reasons[reason] += 1
+        return reason is not None
+
+    def handler(self) -> Handler:
+        return Handler(
+            self.attend, self.settings(), self._leaves if self._is_auto and self._tracker is None else None
+        )
+
     def doubts(self) -> Iterator[str]:
         """What the user may not have meant."""
         if self.skipped.unmatched:
@@ -126,7 +136,7 @@ def swap(
     """
     state = Swap(to_request(variant, quantizer, splits), skip, plan)
     compiled.teach_dynamo()
-    with _remembering_masks(), intercept(Handler(state.attend, state.settings())):
+    with _remembering_masks(), intercept(state.handler()):
         yield state.report
     if state.plan:
         state.plan.check_use()
