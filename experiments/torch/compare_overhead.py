@@ -23,6 +23,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 PARTS = ("host", "swap", "models", "diffusion")
 ROUNDS = 7
+SHORT_ROUNDS = 35  # the host's speed drifts, so short passes take turns often
 CALLS = 200  # few enough for the GPU's queue to hold, so that the host never waits
 SIZES = (
     "num_hidden_layers",
@@ -136,7 +137,7 @@ def build(model: Model, device: str) -> Any:
 def print_swapped(name: str, call: Callable[[], object], variants: list[str], count: int) -> None:
     entries: dict[str, tuple[Setting, Callable[[], object]]] = {"own": (nullcontext, call)}
     entries |= {variant: (partial(vea_torch.swap, variant), call) for variant in variants}
-    times = by_turns(entries, count, waits=True, rounds=ROUNDS if count > 1 else 3)
+    times = by_turns(entries, count, waits=True, rounds=SHORT_ROUNDS if count > 1 else 3)
     speeds = "".join(f"  {variant} {times['own'] / times[variant]:.3f}" for variant in variants)
     print(f"  {name:<20}{1e3 * times['own']:>9.2f} ms{speeds}", flush=True)
 
@@ -147,7 +148,7 @@ def swap_speed(device: str, variants: list[str]) -> None:
     for name, (batch, tokens, cached) in WORK.items():
         shrink = 512 if is_dry else 1
         call = forward_pass(model, batch, max(1, tokens // shrink), cached // shrink)
-        print_swapped(name, call, variants, 1 if is_dry else min(20, max(1, 16384 // tokens)))
+        print_swapped(name, call, variants, 1 if is_dry else min(4, max(1, 16384 // tokens)))
 
 
 @contextmanager
