@@ -4,6 +4,7 @@ local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local text = require "vea.base.text"
 local variants = require "vea.attention.variants"
 
@@ -50,6 +51,8 @@ function Attributes.__tostring(self)
     )
     return title .. text.table(rows, { indent = "  " })
 end
+
+printable.guard(Attributes)
 
 --- What the GPU's compiled kernel uses: `registers`, `local_bytes` (spills), `static_shared`, `max_threads`,
 --- `max_dynamic_shared`, `binary_version`, `ptx_version`, `active_blocks` on one SM, and the launch's

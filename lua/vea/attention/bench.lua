@@ -7,6 +7,7 @@ local inputs_module = require "vea.attention.inputs"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local problem_module = require "vea.attention.problem"
 local variants = require "vea.attention.variants"
 
@@ -47,6 +48,8 @@ function Timing:__tostring()
         self.l2
     )
 end
+
+printable.guard(Timing)
 
 ---@param variant vea.Variant
 ---@param subject vea.Inputs|vea.Problem

@@ -5,6 +5,7 @@ local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local tensors = require "vea.tensors.tensor"
 
 local C = core.C
@@ -68,6 +69,8 @@ function Checkpoints:__tostring()
     end
     return "checkpoints: " .. (#names > 0 and table.concat(names, ", ") or "none") .. table.concat(lines)
 end
+
+printable.guard(Checkpoints)
 
 --- The same table, in which reading a name that is missing is now an error.
 ---@param captured table<string, vea.Tensor>

@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local scales = require "vea.attention.scales"
 local tensors = require "vea.tensors.tensor"
 
@@ -250,6 +251,8 @@ function Inputs:__tostring()
     end
     return ("%s\n  quantized for %s with %s"):format(text, self.variant, table.concat(parts, ", "))
 end
+
+printable.guard(Inputs)
 
 arity.guard(Inputs, "inputs:")
 

@@ -6,6 +6,7 @@ local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local inputs_module = require "vea.attention.inputs"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local quantizer = require "vea.attention.quantizer"
 local selection = require "vea.attention.selection"
 local tensors = require "vea.tensors.tensor"
@@ -135,6 +136,8 @@ end
 function Problem:__tostring()
     return ("problem: %s, %s"):format(fields.describe(self), self.q.dtype)
 end
+
+printable.guard(Problem)
 
 arity.guard(Problem, "problem:")
 

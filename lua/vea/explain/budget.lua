@@ -8,6 +8,7 @@ local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local selection = require "vea.attention.selection"
 local stages = require "vea.explain.stages"
 local stretches = require "vea.judge.stretches"
@@ -211,5 +212,7 @@ function Budget:__tostring()
     lines[#lines + 1] = self.advice
     return table.concat(lines, "\n")
 end
+
+printable.guard(Budget)
 
 return M

@@ -2,6 +2,7 @@
 
 local advice = require "vea.explain.advice"
 local arithmetics = require "vea.explain.arithmetics"
+local printable = require "vea.base.printable"
 local search = require "vea.judge.search"
 local stretches = require "vea.judge.stretches"
 local text = require "vea.base.text"
@@ -181,6 +182,8 @@ function Finding:__tostring()
     return ("%s: %s"):format(self.code, self.message)
 end
 
+printable.guard(Finding)
+
 ---@param list vea.Finding[]
 ---@return string
 function Findings.__tostring(list)
@@ -191,5 +194,7 @@ function Findings.__tostring(list)
     end
     return table.concat(lines, "\n")
 end
+
+printable.guard(Findings)
 
 return M

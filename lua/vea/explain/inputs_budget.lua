@@ -5,6 +5,7 @@ local errors = require "vea.base.errors"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local scales = require "vea.attention.scales"
 local text = require "vea.base.text"
 
@@ -27,6 +28,8 @@ function Budget.__tostring(self)
     return "error budget of the inputs\n"
         .. text.table(rows, { header = { "stage", "rel_l1" }, indent = "  " })
 end
+
+printable.guard(Budget)
 
 ---@param inputs vea.Inputs
 ---@param problem vea.Problem

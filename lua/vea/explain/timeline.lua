@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
+local printable = require "vea.base.printable"
 local views = require "vea.explain.timeline_views"
 
 --- One warp's work on one tile, in cycles from the block's first clock.
@@ -259,5 +260,6 @@ function Timeline:save(path)
 end
 
 Timeline.__tostring = views.text
+printable.guard(Timeline)
 
 return M

@@ -6,6 +6,7 @@ local core = require "vea.base.core"
 local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local search = require "vea.judge.search"
 local stages = require "vea.explain.stages"
 local subject = require "vea.attention.subject"
@@ -277,5 +278,7 @@ function Trace:__tostring()
         ),
     }, "\n")
 end
+
+printable.guard(Trace)
 
 return M

@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local quantizer = require "vea.attention.quantizer"
 local stretches = require "vea.judge.stretches"
 local subject = require "vea.attention.subject"
@@ -38,6 +39,8 @@ end
 function Remedy:__tostring()
     return ("rel_l1 %.3g with %s"):format(self.rel_l1, M.show(self.changes))
 end
+
+printable.guard(Remedy)
 
 --- The variant and device on which a run can be repeated here: its own, or else its model.
 ---@param run vea.Run

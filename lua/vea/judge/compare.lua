@@ -5,6 +5,7 @@ local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local shapes = require "vea.tensors.shapes"
 local tensors = require "vea.tensors.tensor"
 
@@ -26,6 +27,8 @@ function Comparison:__tostring()
         .. ("max_abs %.4g at %s  "):format(self.max_abs, shapes.text(self.worst))
         .. ("differing %.0f  nonfinite %.0f"):format(self.differing, self.nonfinite)
 end
+
+printable.guard(Comparison)
 
 --- The Lua form of a vea_comparison of tensors of that shape.
 ---@param found any

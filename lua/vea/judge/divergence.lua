@@ -5,6 +5,7 @@ local errors = require "vea.base.errors"
 local fragments = require "vea.attention.fragments"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local search = require "vea.judge.search"
 local sides = require "vea.judge.sides"
 local subject = require "vea.attention.subject"
@@ -43,6 +44,8 @@ local Divergence = { __name = "divergence" }
 function Divergence:__tostring()
     return self.message
 end
+
+printable.guard(Divergence)
 
 local M = {}
 

@@ -8,6 +8,7 @@ local errors = require "vea.base.errors"
 local load = require "vea.kernels.load"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
+local printable = require "vea.base.printable"
 local summary = require "vea.kernels.summary"
 local tensors = require "vea.tensors.tensor"
 local tolerant_cases = require "vea.kernels.tolerant.cases"
@@ -24,6 +25,7 @@ local variants = require "vea.attention.variants"
 ---@field failure? vea.CheckResult the first failure, shrunk
 ---@field notes string[] what was not checked
 local Check = { __name = "check", __tostring = summary.text }
+printable.guard(Check)
 
 local M = {}
 

@@ -7,6 +7,7 @@ local labels = require "vea.pictures.labels"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local png = require "vea.pictures.png"
+local printable = require "vea.base.printable"
 local svg = require "vea.pictures.svg"
 local terminal = require "vea.base.terminal"
 
@@ -54,6 +55,7 @@ function Picture:text(given)
 end
 
 Picture.__tostring = Picture.text
+printable.guard(Picture)
 
 --- The picture as an SVG element, which can also go inside HTML.
 ---@return string

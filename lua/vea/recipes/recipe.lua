@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local fields_module = require "vea.recipes.fields"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local printable = require "vea.base.printable"
 local ready = require "vea.recipes.ready"
 local settings = require "vea.recipes.settings"
 local traits = require "vea.recipes.traits"
@@ -162,6 +163,8 @@ end
 function Description:__tostring()
     return ("%s: vea.recipe %s"):format(self.name, fields_module.as_lua(self.fields))
 end
+
+printable.guard(Description)
 
 --- Registers a ready recipe, by its name or its key, and gives its name; nil if there is none.
 ---@param key string

@@ -11,6 +11,7 @@ local lfs = require "lfs"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local plans = require "vea.report.plan"
+local printable = require "vea.base.printable"
 local problems = require "vea.attention.problem"
 local recordings = require "vea.report.recording"
 local settings = require "vea.report.settings"
@@ -184,5 +185,7 @@ end
 function Report:__tostring()
     return require("vea.report.summary").write(self)
 end
+
+printable.guard(Report)
 
 return M

@@ -4,6 +4,7 @@ local arity = require "vea.base.arity"
 local checkpoints = require "vea.attention.checkpoints"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
 local tensors = require "vea.tensors.tensor"
 local text = require "vea.base.text"
 local variants = require "vea.attention.variants"
@@ -177,6 +178,8 @@ function Run:__tostring()
     }
     return table.concat(lines, "\n")
 end
+
+printable.guard(Run)
 
 arity.guard(Run, "run:")
 

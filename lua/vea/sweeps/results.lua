@@ -7,6 +7,7 @@ local lock = require "vea.sweeps.lock"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local plans = require "vea.sweeps.plan"
+local printable = require "vea.base.printable"
 local stored = require "vea.sweeps.stored"
 local views = require "vea.sweeps.views"
 
@@ -148,6 +149,8 @@ end
 function Results:__tostring()
     return views.listing(self, ROWS_PRINTED)
 end
+
+printable.guard(Results)
 
 --- A table with one cell for each row, as text. `rows` (a column or an array of them) runs down and `columns`
 --- across. `value` is the column to show, or a function from a row to its cell. Columns beyond `width`,

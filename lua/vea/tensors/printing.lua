@@ -3,6 +3,7 @@
 local ffi = require "ffi"
 local kinds = require "vea.tensors.kinds"
 local object = require "vea.tensors.object"
+local printable = require "vea.base.printable"
 local shapes = require "vea.tensors.shapes"
 
 ---@class vea.Tensor
@@ -97,3 +98,5 @@ function Tensor:__tostring()
     end
     return table.concat(lines, "\n")
 end
+
+printable.guard(Tensor)
