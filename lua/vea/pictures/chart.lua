@@ -42,7 +42,7 @@ local MOST_PANELS = 64
 local MOST_TICKED = 10
 
 --- The options that shape a chart, whatever its data.
-local SCHEMA = options.merge(
+M.schema = options.merge(
     pictures.schema,
     { log_x = PANEL.log_x, log_y = { type = "boolean" }, limit = { type = "number" } }
 )
@@ -159,7 +159,7 @@ end
 ---@param given table
 ---@return vea.Picture
 function M.chart(given)
-    local schema = options.merge(SCHEMA, { series = PANEL.series, panels = { type = "table" } })
+    local schema = options.merge(M.schema, { series = PANEL.series, panels = { type = "table" } })
     local settings = options.check(given, schema, "vea.chart")
     local panels, heights = read_panels(settings)
     local chart, styles = { panels = {}, names = {}, off = {} }, {}
