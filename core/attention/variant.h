@@ -64,8 +64,7 @@ vea_status vea_variant_kernels(const vea_variant *variant, int32_t head_dim, int
 vea_status vea_count_splits(const vea_variant *variant, const vea_sight *sight, int32_t padded_v_dim,
                             int32_t splits, int32_t *parts);
 
-/* Whether its kernel can start beside the quantizer's last. With a bias, another kernel comes between them.
- */
+/* Whether its kernel can start beside the quantizer's last. A bias puts another kernel between them. */
 static inline bool vea_starts_early(const vea_variant *variant, const vea_launch *launch) {
     return variant->starts_early && !launch->sight.bias.data;
 }

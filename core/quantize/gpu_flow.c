@@ -1,6 +1,5 @@
 #include "quantize/gpu_flow.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "cpu/tasks.h"

@@ -131,8 +131,7 @@ template <typename S> struct Shared {
 
     struct Job {
         Place place;
-        float2 q_scale[S::CONSUMERS]
-                      [BLOCK_ROWS / 2]; // of each quad's two rows; a consumer makes slopes of them
+        float2 q_scale[S::CONSUMERS][BLOCK_ROWS / 2]; // of each quad's two rows; later their slopes
         alignas(8) float v_scale[S::V_DIM], v_mean[S::V_DIM];
     };
 

@@ -1,6 +1,5 @@
-// K and V's quantizer for the usual call on Hopper. One launch surveys, summarises and codes the heads in
-// turn, and a count for each head says how far it has got, so attention can start on the first heads
-// meanwhile.
+// K and V's quantizer for large calls on Hopper. One launch surveys, summarises and codes the heads in turn.
+// A count for each head says how far it has got, so attention can start on the first heads meanwhile.
 //
 // A block fills an SM, and has three crews that share nothing:
 //   a fetcher takes the next item of work, and brings its tiles into shared memory;

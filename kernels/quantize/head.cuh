@@ -24,8 +24,7 @@ __device__ __forceinline__ int block_channels() {
     return blockDim.x * RUN;
 }
 
-// What follows from the result is worked out anew in each pass of a loop, and so takes no register
-// throughout.
+// What follows from the result is worked out anew in each pass of a loop, which saves registers.
 __device__ __forceinline__ int unhoisted(int value) {
     asm volatile("" : "+r"(value));
     return value;

@@ -1,7 +1,8 @@
 --- Makes a class safe to give to string.format's %s.
 ---
---- LuaJIT's string.format goes on writing to its shared buffer after a __tostring. If that left text there, and
---- a collection then shrank the buffer, it writes past the end. Each class with a __tostring needs this guard.
+--- LuaJIT's string.format goes on writing to its shared buffer after a __tostring. If that left text there,
+--- and a collection then shrank the buffer, it writes past the end. So every class with a __tostring has this
+--- guard.
 
 local M = {}
 
