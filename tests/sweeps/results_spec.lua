@@ -47,6 +47,15 @@ describe("a sweep's results", function()
         assert.equal(sample():text() .. "\n", program.run({ "merge", path }).stdout)
     end)
 
+    it("take no header for a row, and no two rows for a header", function()
+        local header =
+            '"axes":[],"columns":[],"format":"vea-sweep","points":[[]],"settings":{},"version":1}\n'
+        local joined = scratch.file("joined.jsonl", '{"a":1,' .. header .. "{" .. header)
+        raises("row 1 is the header of another sweep", vea.load_results, joined)
+        local single = scratch.file("single.jsonl", "{" .. header .. '{"axes":[1]}\n{"format":"vea-sweep"}\n')
+        assert.equal(2, #vea.load_results(single))
+    end)
+
     it("never replace the file of a sweep that is running", function()
         local path, merged = scratch.file "t.jsonl", nil
         vea.sweep {

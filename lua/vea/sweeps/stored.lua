@@ -175,7 +175,8 @@ function M.parts(source)
     local start = source:find(HEADER_START, 1, true)
     while start do
         local following = source:find(HEADER_START, start + 1, true)
-        if source:sub(start, following or -1):find(HEADER_MARK, 1, true) then
+        local line = source:sub(start, following or -1):match("^[^\n]*")
+        if line:find(HEADER_MARK, 1, true) then
             if seen then
                 parts[#parts + 1], from = source:sub(from, start - 1):gsub(encoding.BOM .. "%s*$", ""), start
             end
@@ -219,6 +220,8 @@ function M.decode(source, path)
         rows[index] = decode_row(fields)
         if fields == json.null then
             errors.raise("%s is damaged: its row %d is not JSON", path, index)
+        elseif type(fields) == "table" and fields.format == FORMAT and type(fields.axes) == "table" then
+            errors.raise("%s is damaged: its row %d is the header of another sweep", path, index)
         elseif not rows[index] or not keys[plans.key(plan.axes, rows[index])] then
             errors.raise("%s is damaged: its row %d is not one of its points", path, index)
         end
