@@ -57,8 +57,7 @@ typedef struct vea_q_recipe {
 typedef struct vea_progress {
     uint32_t *counts; /* NULL otherwise */
     uint32_t goal;
-    int32_t
-        overlaps; /* the quantizer holds only some SMs, so some thread blocks start long before the rest */
+    int32_t overlaps; /* the quantizer holds only some SMs, so some thread blocks start early */
 } vea_progress;
 
 enum { VEA_COUNT_WORDS = 8 }; /* a count has a sector of the L2 to itself */

@@ -75,6 +75,17 @@ __device__ __forceinline__ float2 from_bf16x2(uint32_t word) {
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
 }
 
+// What follows from the result is worked out anew in each pass of a loop, which saves registers.
+__device__ __forceinline__ int unhoisted(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// The largest magnitude. Magnitudes order as their bits do, with NaN on top.
+__device__ __forceinline__ float largest_in_warp(float x) {
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(x))));
+}
+
 // The four lanes of a quad hold one row between them.
 __device__ __forceinline__ float quad_max(float x) {
     x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));

@@ -161,11 +161,8 @@ template <typename S> struct Block {
     }
 
     template <Input In> __device__ void start_scores(Scores<Score> &scores, int slot) const {
-        int own = consumer;
-        if (S::ROW_BYTES == 512) { // or the compiler keeps Q's 16 descriptors for the whole kernel
-            asm volatile("" : "+r"(own));
-            own = uniform(own);
-        }
+        // Or the compiler keeps the 16 descriptors of the widest Q for the whole kernel.
+        const int own = S::ROW_BYTES == 512 ? uniform(unhoisted(consumer)) : consumer;
         wgmma_begin();
 #pragma unroll
         for (int byte = 0; byte < S::ROW_BYTES; byte += 32) {

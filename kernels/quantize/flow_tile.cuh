@@ -93,11 +93,6 @@ template <bool Bf16, int Runs> struct Worker {
         asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "n"(WORKER_THREADS) : "memory");
     }
 
-    // Magnitudes order as their bits do, with NaN on top.
-    __device__ static float largest_in_warp(float magnitude) {
-        return __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(magnitude))));
-    }
-
     __device__ float largest_in_worker(float magnitude) {
         uint32_t(&by_warp)[4] = exchanged[exchanges++ % 2];
         if (const float in_warp = largest_in_warp(magnitude); thread % 32 == 0)

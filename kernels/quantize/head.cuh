@@ -24,12 +24,6 @@ __device__ __forceinline__ int block_channels() {
     return blockDim.x * RUN;
 }
 
-// What follows from the result is worked out anew in each pass of a loop, which saves registers.
-__device__ __forceinline__ int unhoisted(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-}
-
 // Dynamic shared memory: VEA_QUANTIZE_SHARED_BYTES for each of those channels.
 template <typename T> __device__ __forceinline__ T *room() {
     extern __shared__ uint4 memory[];

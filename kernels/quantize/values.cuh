@@ -41,7 +41,7 @@ struct ValueTile {
     // The tile's factor, from each thread's largest value. A barrier must come between two calls.
     __device__ float factor(float own, float range) const {
         __shared__ uint32_t by_warp[MAX_DIM / 16];
-        const uint32_t in_warp = __reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(own)));
+        const uint32_t in_warp = __float_as_uint(largest_in_warp(own));
         if (thread_index() % 32 == 0)
             by_warp[thread_index() / 32] = in_warp;
         __syncthreads();
