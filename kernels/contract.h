@@ -58,6 +58,7 @@ typedef struct vea_progress {
     uint32_t *counts; /* NULL otherwise */
     uint32_t goal;
     int32_t overlaps; /* the quantizer holds only some SMs, so some thread blocks start early */
+    int32_t has_q;    /* the quantizer does not touch Q, which need not wait for it */
 } vea_progress;
 
 enum { VEA_COUNT_WORDS = 8 }; /* a count has a sector of the L2 to itself */
@@ -100,7 +101,7 @@ typedef struct vea_launch {
      * caller's own, with anything in what is hidden. */
     vea_floats wide_q, wide_k;
     vea_q_recipe q_recipe;
-    const float *v_tile_scale; /* NULL, or as k_scale */
+    const float *v_tile_scale; /* NULL, or a scale of V for each span of k_scale: see vea_v_tile_scale_at */
     const float *key_offset;   /* NULL, or [batch, heads, kv_len]: add it to the scaled scores */
     vea_tile_map tile_map;     /* if vea_has_mask_tensor */
     float *parts; /* with splits, [splits, batch, heads, q_len, padded_v_dim + VEA_PART_EXTRA] to work in */
@@ -144,6 +145,12 @@ VEA_INLINE const float *vea_sequence_scale_at(const vea_row_scales *scales, cons
                                               int64_t head, int32_t sequence, int32_t first, int32_t row) {
     return vea_row_scale_at(scales, head, row) +
            (int64_t)vea_first_piece(sight, sequence, first, scales->span) * scales->ways;
+}
+
+/* `kv_head` counts through the batch, and `piece` as vea_first_piece does. */
+VEA_INLINE const float *vea_v_tile_scale_at(const vea_launch *launch, int64_t kv_head, int32_t piece) {
+    return launch->v_tile_scale +
+           kv_head * vea_piece_count(&launch->sight, launch->kv_len, launch->k_scale.span) + piece;
 }
 
 VEA_INLINE float vea_row_scale(const vea_row_scales *scales, int64_t head, int32_t row) {

@@ -15,6 +15,19 @@ enum {
     VEA_QUANTIZE_SHARED_BYTES = 256
 };
 
+enum { VEA_MEAN_SAMPLES = 32 }; /* keys that give a mean where there is no survey */
+
+/* The first key of the span, and others at steps of the golden ratio, which fall in with no period. */
+VEA_INLINE int32_t vea_sampled_key(vea_span keys, int32_t sample) {
+    return keys.from +
+           (int32_t)((uint64_t)((uint32_t)sample * 0x9e3779b9U) * (uint32_t)(keys.to - keys.from) >> 32);
+}
+
+/* The most octaves by which a tile of V can grow within the range. Both magnitudes come as their bits. */
+VEA_INLINE int32_t vea_v_tile_octaves(uint32_t largest, uint32_t range) {
+    return vea_clamp(((int32_t)range - (int32_t)largest) >> 23, -126, 100);
+}
+
 typedef struct __attribute__((aligned(16))) vea_channel_statistics {
     float sum, low, high;
 } vea_channel_statistics;
@@ -37,8 +50,8 @@ typedef struct vea_quantize_job {
     vea_head_summary *summaries;        /* [sequences, kv_heads], for flow.cu */
     int32_t chunks, channels;           /* of one head, as pieces; 8 * runs */
     int32_t ranks;                      /* so many blocks share a head of K and V */
-    int32_t is_surveyed;                /* by the launch before; or else `ranks` is 1 */
-    int32_t smooth_k, smooth_v;
+    int32_t surveys_itself;             /* and not in the launch before; then `ranks` is 1 */
+    int32_t smooth_k, smooth_v, one_pass;
     float k_clip, v_range;
 } vea_quantize_job;
 
@@ -46,6 +59,7 @@ enum {
     VEA_FLOW_STAGES = 3, /* survey, summarise and code */
     VEA_FLOW_CREWS = 3,
     VEA_FLOW_THREADS = 640,
+    VEA_FLOW_PANEL_CHANNELS = 64,    /* V comes in swizzled boxes of so many */
     VEA_FLOW_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
     VEA_FLOW_SHARED_BYTES = 208 * 1024
 };

@@ -239,7 +239,7 @@ __device__ void measure_reach(const vea_launch &launch) {
                 : 128;
         reach = fmaxf(0, __fmul_rn(largest, scales.data ? vea_row_scale(&scales, flat_head, row) : 1));
     }
-    const uint32_t bits = __reduce_max_sync(ALL_LANES, __float_as_uint(reach) & INT32_MAX);
+    const uint32_t bits = __float_as_uint(largest_in_warp(reach));
     vea_head_reach &own =
         launch.tile_map
             .reaches[batch * launch.heads + (is_q ? head : head * (launch.heads / launch.kv_heads))];

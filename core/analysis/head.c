@@ -81,7 +81,7 @@ static vea_status find_groups(const vea_inputs_v2 *whole, vea_head *head) {
     VEA_TRY(vea_inputs_granularity_v2(head->variant, whole, &part->granularity, &part->q_granularity));
     head->q_scale = vea_row_scales_of(&part->q_scale, plan.q_groups);
     head->k_scale = vea_row_scales_of(&part->k_scale, plan.k_groups);
-    head->v_tile_scale = vea_row_scales_of(&part->v_tile_scale, plan.k_groups);
+    head->v_tile_scale = vea_row_scales_of(&part->v_tile_scale, (vea_groups){plan.k_groups.span, 1, 1});
     return VEA_OK;
 }
 

@@ -125,8 +125,6 @@ vea_status vea_inputs_sizes_v2(const vea_inputs_v2 *inputs, vea_sizes_v2 *sizes)
     VEA_TRY(vea_check_typed("k_scale", &inputs->k_scale, VEA_F32));
     if (inputs->v_packed && vea_given(&inputs->pattern->cu_seqlens_k))
         return vea_fail(VEA_UNSUPPORTED, "packed sequences (cu_seqlens) cannot be combined with v_packed");
-    if (vea_given(&inputs->v_tile_scale) && !is_wide)
-        return vea_fail(VEA_UNSUPPORTED, "v_tile_scale goes with 16-bit q and k, and these are i8");
     const int64_t batch = sizes->batch, sequences = sizes->sequences, heads = sizes->heads,
                   kv_heads = sizes->kv_heads;
     const int64_t shapes[VEA_INPUT_PARTS][3] = {
@@ -135,7 +133,7 @@ vea_status vea_inputs_sizes_v2(const vea_inputs_v2 *inputs, vea_sizes_v2 *sizes)
         [VEA_PART_V_SCALE] = {sequences, kv_heads, sizes->v_dim},
         [VEA_PART_V_MEAN] = {sequences, kv_heads, sizes->v_dim},
         [VEA_PART_LSE_OFFSET] = {batch, heads, sizes->q_len},
-        [VEA_PART_V_TILE_SCALE] = {batch, kv_heads, vea_tensor_count(&inputs->k_scale) / (batch * kv_heads)},
+        [VEA_PART_V_TILE_SCALE] = {batch, kv_heads, 0},
         [VEA_PART_KEY_OFFSET] = {batch, heads, sizes->kv_len},
         [VEA_PART_Q_MEAN] = {sequences, heads, sizes->head_dim},
         [VEA_PART_BALANCE] = {sequences, kv_heads, sizes->head_dim},

@@ -98,15 +98,15 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem_v
     plan->options = *options;
     const vea_granularity granularity =
         options->granularity ? options->granularity : variant->info.defaults->granularity;
-    const uint32_t features = (options->balance ? VEA_FEATURE_BALANCE : 0) |
-                              (options->rotate ? VEA_FEATURE_ROTATE : 0) |
-                              (options->smooth_q ? VEA_FEATURE_SMOOTH_Q : 0);
+    const uint32_t features =
+        (options->balance ? VEA_FEATURE_BALANCE : 0) | (options->rotate ? VEA_FEATURE_ROTATE : 0) |
+        (options->smooth_q ? VEA_FEATURE_SMOOTH_Q : 0) | (options->one_pass ? VEA_FEATURE_ONE_PASS : 0);
     VEA_TRY(start_plan(variant, problem->pattern, features, granularity, options->q_granularity, plan));
     VEA_TRY(check_options(variant, problem, options));
     const vea_dtype dtype = problem->q.dtype;
     const bool is_wide = variant->info.features & VEA_FEATURE_WIDE_QK;
     plan->keeps_qk = is_wide && (dtype == VEA_F16 || dtype == VEA_BF16) && problem->k.dtype == dtype;
-    plan->scales_v_tiles = is_wide;
+    plan->scales_v_tiles = is_wide || options->one_pass;
     plan->qk_dtype = !is_wide ? VEA_I8 : plan->keeps_qk ? dtype : VEA_F16;
     /* A model that needs balancing gains from a scale for each row too: a third of Pythia-160m's KL. */
     const vea_granularity usual_of_q = options->balance ? VEA_PER_ROW : granularity;
@@ -174,9 +174,16 @@ vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *i
         return vea_fail(VEA_INVALID,
                         "q has dtype %s, and must be %s for '%s': quantize the problem for this variant",
                         vea_dtype_name(plan->qk_dtype), is_wide ? "f16 or bf16" : "i8", variant->info.name);
-    VEA_TRY(start_plan(variant, inputs->pattern, vea_given(&inputs->key_offset) ? VEA_FEATURE_SMOOTH_Q : 0,
-                       inputs->granularity, inputs->q_granularity, plan));
-    return match_granularity(variant, inputs, plan);
+    const uint32_t features = (vea_given(&inputs->key_offset) ? VEA_FEATURE_SMOOTH_Q : 0) |
+                              (vea_given(&inputs->v_tile_scale) ? VEA_FEATURE_ONE_PASS : 0);
+    VEA_TRY(start_plan(variant, inputs->pattern, features, inputs->granularity, inputs->q_granularity, plan));
+    VEA_TRY(match_granularity(variant, inputs, plan));
+    const int64_t tiles = vea_tensor_count(&inputs->k_scale) / plan->k_groups.ways;
+    if (vea_given(&inputs->v_tile_scale) && vea_tensor_count(&inputs->v_tile_scale) != tiles)
+        return vea_fail(VEA_INVALID, "v_tile_scale has %lld scales, and must have %lld: one for each %d keys",
+                        (long long)vea_tensor_count(&inputs->v_tile_scale), (long long)tiles,
+                        plan->k_groups.span);
+    return VEA_OK;
 }
 
 vea_status vea_inputs_granularity_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,

@@ -69,6 +69,8 @@ static vea_status refuse_nonfinite(const vea_problem_v2 *problem, const vea_size
     bool finite = true;
     for (vea_part part = VEA_PART_Q_SCALE; part <= VEA_PART_V_SCALE; part++)
         VEA_TRY(all_finite(vea_input_part(inputs, part), &finite));
+    if (vea_given(&inputs->v_tile_scale))
+        VEA_TRY(all_finite(&inputs->v_tile_scale, &finite));
     if (finite)
         return VEA_OK;
     vea_moved_problem on_cpu;
@@ -90,6 +92,7 @@ vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem_v2 
     const vea_quantize_plan *plan = &staged.plan;
     VEA_TRY(vea_plan_quantization(variant, problem, options, &staged.plan));
     staged.plan.scales_v_tiles &= scales_v_tiles;
+    staged.plan.options.one_pass &= scales_v_tiles;
     VEA_TRY(vea_pattern_check_values(problem->pattern, &plan->sizes));
     *inputs = (vea_inputs_v2){.size = inputs->size,
                               .rotated = plan->options.rotate,

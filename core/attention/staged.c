@@ -44,8 +44,9 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
     case VEA_PART_Q_SCALE:
         DESCRIBE(VEA_F32, batch, heads, vea_group_count(sight, plan->q_groups, sizes->q_len));
     case VEA_PART_K_SCALE:
-    case VEA_PART_V_TILE_SCALE:
         DESCRIBE(VEA_F32, batch, kv_heads, vea_group_count(sight, plan->k_groups, sizes->kv_len));
+    case VEA_PART_V_TILE_SCALE:
+        DESCRIBE(VEA_F32, batch, kv_heads, vea_piece_count(sight, sizes->kv_len, plan->k_groups.span));
     case VEA_PART_V_SCALE:
     case VEA_PART_V_MEAN:
         DESCRIBE(VEA_F32, sequences, kv_heads, sizes->v_dim);

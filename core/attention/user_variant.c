@@ -142,7 +142,8 @@ static vea_status describe(const vea_user_kernel_v2 *kernel, user_variant *user)
     variant->bits_checked = false;
     variant->first_info.name = variant->info.name = keep_string(&free_text, kernel->name);
     variant->first_info.summary = variant->info.summary = "a user's kernel";
-    variant->info.features = kernel->features | (kernel->like->info.features & VEA_FEATURE_WIDE_QK);
+    const bool is_wide = kernel->like->info.features & VEA_FEATURE_WIDE_QK;
+    variant->info.features = kernel->features | (is_wide ? VEA_FEATURE_WIDE_QK | VEA_FEATURE_ONE_PASS : 0);
     if (!(kernel->features & VEA_FEATURE_SPLITS))
         variant->info.default_splits = 1;
     if (kernel->launch != VEA_LAUNCH_LIKE)

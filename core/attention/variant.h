@@ -41,7 +41,9 @@ struct vea_variant {
              (largest_head), \
              (own_features), \
              (splits), \
-             &(const vea_quantize_options_v2){.size = sizeof(vea_quantize_options_v2), __VA_ARGS__}}, \
+             &(const vea_quantize_options_v2){.size = sizeof(vea_quantize_options_v2), \
+                                              .one_pass = ((own_features)&VEA_FEATURE_WIDE_QK) != 0, \
+                                              __VA_ARGS__}}, \
     .first_info = {(own_name), (own_summary), (model), (largest_head), {__VA_ARGS__}}
 
 /* Those that staging and the quantizer are compiled for, so no variant runs on more. */

@@ -81,14 +81,32 @@ static hopper_divisor divisor_of(int64_t value) {
                             shift};
 }
 
-/* A team's `blocks` spread over its share of the SMs. Packed sequences, block masks and clocks count on full
- * jobs. */
+static bool needs_full_jobs(const vea_launch *launch) {
+    return launch->sight.cu_seqlens_q || launch->sight.block_mask.data || launch->capture.clocks;
+}
+
+/* A team's `blocks` spread over its share of the SMs. */
 static int32_t blocks_of_job(const vea_launch *launch, int32_t consumers, int64_t blocks,
                              int64_t multiprocessors) {
-    if (launch->sight.cu_seqlens_q || launch->sight.block_mask.data || launch->capture.clocks ||
-        blocks > consumers * multiprocessors)
+    if (needs_full_jobs(launch) || blocks > consumers * multiprocessors)
         return consumers;
     return (int32_t)vea_pieces(blocks, multiprocessors);
+}
+
+/* Jobs of one length end in waves. If those are few, a last one that leaves SMs idle is worth spreading. */
+static void cut_last_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
+    enum { MOST_WAVES = 8 };
+    const vea_sight *sight = &launch->sight;
+    const bool are_alike = sight->right > 0 ? sight->left >= launch->kv_len
+                                            : sight->from_end && launch->q_len <= launch->kv_len / 4;
+    const int32_t rest = (int32_t)(plan->jobs % multiprocessors);
+    const bool cuts =
+        rest && are_alike && plan->jobs / multiprocessors < MOST_WAVES && !needs_full_jobs(launch);
+    const int32_t shares = cuts ? vea_smaller(multiprocessors / rest, plan->job_blocks) : 1;
+    plan->whole_jobs = plan->jobs - (shares > 1 ? rest : 0);
+    plan->cut_jobs = divisor_of(rest ? rest : 1);
+    plan->first_cut_blocks = plan->job_blocks + 1 - shares;
+    plan->jobs += (shares - 1) * rest;
 }
 
 static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
@@ -153,6 +171,7 @@ static vea_status launch_persistent(vea_kernel_call *call, const vea_geometry *g
     VEA_TRY(vea_gpu_traits(call->gpu, &architecture, &multiprocessors));
     share_heads(launch, &plan);
     VEA_TRY(plan_jobs(launch, multiprocessors, &plan));
+    cut_last_jobs(launch, multiprocessors, &plan);
     VEA_TRY(map_tensors(call->gpu, launch, &plan));
     vea_kernel_call planned = *call;
     planned.grid[0] = vea_smaller((int32_t)plan.jobs, multiprocessors);
@@ -195,7 +214,8 @@ static const vea_kernel_set wide_sets[] = KERNEL_SETS(hopper_qk16, true, WIDE_GR
 enum {
     EVERY_PROBLEM = VEA_FEATURE_WINDOW | VEA_FEATURE_MASK | VEA_FEATURE_BIAS | VEA_FEATURE_BLOCK_MASK |
                     VEA_FEATURE_Q_LENS | VEA_FEATURE_PACKED | VEA_FEATURE_SOFTCAP | VEA_FEATURE_SINKS |
-                    VEA_FEATURE_V_DIM | VEA_FEATURE_Q_GRANULARITY | VEA_FEATURE_OUT_DTYPE | VEA_FEATURE_SPLITS
+                    VEA_FEATURE_V_DIM | VEA_FEATURE_Q_GRANULARITY | VEA_FEATURE_OUT_DTYPE |
+                    VEA_FEATURE_SPLITS | VEA_FEATURE_ONE_PASS
 };
 
 const vea_variant vea_hopper = {

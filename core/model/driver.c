@@ -94,7 +94,8 @@ static void start_strip(const model_job *job, thread_scratch *scratch) {
 static void start_part(const vea_arithmetic *arithmetic, vea_strip *strip) {
     for (int32_t row = 0; row < VEA_STRIP_ROWS; row++) {
         arithmetic->start_row(strip, row);
-        strip->v_unit[row] = strip->v_unit_change[row] = 1;
+        strip->v_units[row] = vea_first_v_unit();
+        strip->v_unit_change[row] = 1;
     }
     memset(strip->ro, 0, strip->launch->v_dim * sizeof strip->ro[0]);
 }
@@ -128,13 +129,15 @@ static void fetch_scales(vea_strip *strip) {
         strip->k_scale[key] = exists ? vea_k_scale_of(launch, &strip->head, first_key + key) : 0;
         strip->key_offset[key] = exists && launch->key_offset ? launch->key_offset[first + key] : 0;
     }
-    vea_row_scales by_tile = launch->k_scale;
-    by_tile.data = launch->v_tile_scale;
-    strip->v_tile_scale =
-        by_tile.data
-            ? *vea_sequence_scale_at(&by_tile, &launch->sight, vea_kv_head(launch, (int32_t)flat_head(strip)),
-                                     sequence->index, sequence->first_key, first_key)
-            : 1;
+    strip->v_tile_scale = 1;
+    if (!launch->v_tile_scale)
+        return;
+    const int32_t span = launch->k_scale.span;
+    strip->v_tile_scale = *vea_v_tile_scale_at(
+        launch, vea_kv_head(launch, (int32_t)flat_head(strip)),
+        vea_first_piece(&launch->sight, sequence->index, sequence->first_key, span) + first_key / span);
+    for (int32_t key = 0; key < strip->real_keys; key++) /* P cannot carry a NaN of K's */
+        strip->v_tile_scale = fmaf(strip->k_scale[key], 0, strip->v_tile_scale);
 }
 
 static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile) {
@@ -157,8 +160,7 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
         if (vea_strip_kind(strip, row) == VEA_TILE_SKIPPED)
             continue;
         scratch->totals.sees_a_key[row] |= strip->sees[row] != 0;
-        strip->v_unit_change[row] = strip->v_unit[row] * (1 / strip->v_tile_scale);
-        strip->v_unit[row] = strip->v_tile_scale;
+        strip->v_unit_change[row] = vea_follow_v_unit(&strip->v_units[row], strip->v_tile_scale);
     }
     job->arithmetic->steps[job->path](strip, &scratch->workspace);
     strip->is_new = false;

@@ -29,11 +29,11 @@ void vea_capture_tile(const vea_arithmetic *arithmetic, const vea_strip *strip, 
     capture_floats(capture->m, at, strip->m, row, 1, 1);
     capture_floats(capture->rescale, at, strip->rescale, row, 1, 1);
     capture_floats(capture->d, at, strip->d, row, arithmetic->d_parts, 1);
-    capture_floats(capture->ro, at, strip->ro, row, channels, strip->v_unit[row]);
+    capture_floats(capture->ro, at, strip->ro, row, channels, strip->v_units[row].size);
     for (int32_t key = 0; capture->p && key < strip->tile_keys; key++)
         capture->p[at * strip->tile_keys + key] = strip->p[key][row];
     if (arithmetic->pv_dtype == VEA_F32) {
-        capture_floats(capture->pv, at, strip->pv, row, channels, strip->v_unit[row]);
+        capture_floats(capture->pv, at, strip->pv, row, channels, strip->v_units[row].size);
         return;
     }
     for (int32_t channel = 0; capture->pv && channel < channels; channel++)
@@ -42,11 +42,12 @@ void vea_capture_tile(const vea_arithmetic *arithmetic, const vea_strip *strip, 
 
 void vea_add_part(const vea_arithmetic *arithmetic, const vea_strip *strip, int32_t part, int32_t row,
                   vea_totals *totals) {
-    const float d = arithmetic->d_parts == 1
-                        ? strip->d[0][row]
-                        : (strip->d[0][row] + strip->d[1][row]) + (strip->d[2][row] + strip->d[3][row]);
+    const float sum = arithmetic->d_parts == 1
+                          ? strip->d[0][row]
+                          : (strip->d[0][row] + strip->d[1][row]) + (strip->d[2][row] + strip->d[3][row]);
+    const float d = isnan(strip->v_units[row].size) ? NAN : sum;
     const bool is_split = strip->launch->splits > 1;
-    const float unit = is_split ? strip->v_unit[row] : 1;
+    const float unit = is_split ? strip->v_units[row].size : 1;
     const float m = part ? fmaxf(totals->m[row], strip->m[row]) : strip->m[row];
     const float kept = part ? vea_ex2(totals->m[row] - m) : 0, weight = part ? vea_ex2(strip->m[row] - m) : 1;
     for (int32_t channel = 0; channel < strip->launch->v_dim; channel++) {
@@ -56,7 +57,7 @@ void vea_add_part(const vea_arithmetic *arithmetic, const vea_strip *strip, int3
     }
     totals->d[row] = part ? fmaf(d, weight, totals->d[row] * kept) : d;
     totals->m[row] = m;
-    totals->v_unit[row] = is_split ? 1 : strip->v_unit[row];
+    totals->v_unit[row] = is_split ? 1 : strip->v_units[row].size;
 }
 
 static void store_row(const vea_launch *launch, const vea_window *work, int32_t batch, int32_t head,

@@ -5,6 +5,7 @@
 
 #include <stdalign.h>
 
+#include "hopper/v_unit.h"
 #include "model/model.h"
 #include "sight/sight.h"
 
@@ -50,8 +51,8 @@ typedef struct vea_strip { // NOLINT(clang-analyzer-optin.performance.Padding): 
     float pv[VEA_MAX_CHANNELS][VEA_STRIP_ROWS]; /* FP16 results too are held as floats */
     float ro[VEA_MAX_CHANNELS][VEA_STRIP_ROWS];
 
-    /* pv and ro count in the v_tile_scale of a row's latest tile. */
-    float v_unit[VEA_STRIP_ROWS], v_unit_change[VEA_STRIP_ROWS];
+    vea_v_unit v_units[VEA_STRIP_ROWS];
+    float v_unit_change[VEA_STRIP_ROWS];
     float carried[VEA_CARRIED_VALUES][VEA_STRIP_ROWS]; /* the arithmetic's own, from tile to tile */
     float v_tile_scale;
 } vea_strip;

@@ -94,15 +94,15 @@ static void run_head(const void *context, int64_t index, void *scratch) {
 static vea_status run_passes(const vea_cpu_quantizer *quantizer) {
     const vea_quantize_plan *plan = quantizer->plan;
     const vea_tensor *parts = quantizer->parts;
-    const bool has_kv = !plan->kv_is_kept, changes_k = has_kv && !plan->keeps_qk;
+    const bool has_kv = !plan->kv_is_kept, surveys = has_kv && !plan->options.one_pass;
     const quantize_pass passes[] = {
         {quantizer, plan->options.balance || plan->options.smooth_q, vea_profile_head, VEA_PART_K,
          WHOLE_HEAD},
-        {quantizer, changes_k, vea_survey_chunk, VEA_PART_K, CHUNK_KEYS},
-        {quantizer, has_kv, vea_survey_chunk, VEA_PART_V, CHUNK_KEYS},
+        {quantizer, surveys && !plan->keeps_qk, vea_survey_chunk, VEA_PART_K, CHUNK_KEYS},
+        {quantizer, surveys, vea_survey_chunk, VEA_PART_V, CHUNK_KEYS},
         {quantizer, has_kv, vea_summarise_head, VEA_PART_K, WHOLE_HEAD},
         {quantizer, has_kv && vea_given(&parts[VEA_PART_K]), vea_code_span, VEA_PART_K, plan->k_groups.span},
-        {quantizer, has_kv, vea_code_values, VEA_PART_V, plan->geometry.tile_keys},
+        {quantizer, has_kv, vea_code_values, VEA_PART_V, plan->k_groups.span},
         {quantizer, vea_given(&parts[VEA_PART_Q]), vea_code_span, VEA_PART_Q, plan->q_pools.span},
         {quantizer, plan->options.smooth_q, vea_find_key_offsets, VEA_PART_K, CHUNK_KEYS},
     };

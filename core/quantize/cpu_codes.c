@@ -1,9 +1,12 @@
 /* From rows of Q, K and V to their codes. */
+#include <float.h>
+
 #include "quantize/cpu_pass.h"
+#include "quantize_job.h"
 #include "rotation.h"
 #include "tensor/borrowed.h"
 
-enum { MAX_SPAN = 128, F16_TOP_EXPONENT = 14, DEEPEST_V_TILE = 40 };
+enum { MAX_SPAN = 128, F16_TOP_EXPONENT = 14 };
 
 static void *codes_at(const vea_piece *piece, int32_t row) {
     return vea_row_at(&piece->quantizer->parts[piece->operand], VEA_BHND, piece->sequence.batch, piece->head,
@@ -136,40 +139,42 @@ VEA_DEFINE_PASS(vea_find_key_offsets)
 
 /* ---- V: a piece is one tile ---- */
 
-VEA_ALWAYS_INLINE void load_scaled_values(const vea_piece *piece, int32_t key, float *restrict values) {
-    const vea_kv_summary *summary = &piece->quantizer->summaries[piece->kv_index];
-    vea_load_row(piece, key, summary->v_mean, values);
+VEA_ALWAYS_INLINE void load_scaled_values(const vea_piece *piece, int32_t key, const float *restrict factors,
+                                          float *restrict values) {
+    vea_load_row(piece, key, piece->quantizer->summaries[piece->kv_index].v_mean, values);
     for (int32_t channel = 0; channel < piece->channels; channel++)
-        values[channel] *= summary->v_factors[channel];
+        values[channel] *= factors[channel];
 }
 
-/* The largest power of two that keeps a tile's values within the range. */
-static float tile_factor(uint32_t largest, float range) {
-    const int32_t octaves = ((int32_t)vea_f32_bits(range) - (int32_t)largest) >> 23;
-    return vea_power_of_two(vea_clamp(octaves, 0, DEEPEST_V_TILE));
-}
-
-VEA_ALWAYS_INLINE void vea_code_values_body(const vea_piece *piece) {
-    const vea_tensor *tile_scales = &piece->quantizer->parts[VEA_PART_V_TILE_SCALE];
-    const int32_t end = is_spoiled(piece) ? 0 : piece->to;
+/* Stores the tile's scale, and folds its inverse into the channels' factors. */
+VEA_ALWAYS_INLINE void scale_tile(const vea_piece *piece, int32_t end, float *factors) {
     channel_row row;
-    float factor = 1;
-    if (vea_given(tile_scales)) {
-        uint32_t largest = 0;
-        for (int32_t key = piece->from; key < end; key++) {
-            if (!vea_counts(piece, key))
-                continue;
-            load_scaled_values(piece, key, row);
-            largest = largest_in_row(largest, row, piece->channels);
-        }
-        factor = tile_factor(largest, (float)piece->quantizer->plan->options.v_range);
-        ((float *)tile_scales->data)[piece->index] = 1 / factor;
-    }
+    uint32_t largest = 0;
     for (int32_t key = piece->from; key < end; key++) {
         if (!vea_counts(piece, key))
             continue;
-        load_scaled_values(piece, key, row);
-        round_row_to_e4m3(codes_at(piece, key), row, piece->channels, factor);
+        load_scaled_values(piece, key, factors, row);
+        largest = largest_in_row(largest, row, piece->channels);
+    }
+    const float range = (float)piece->quantizer->plan->options.v_range;
+    const float factor = vea_power_of_two(vea_v_tile_octaves(largest, vea_f32_bits(range)));
+    ((float *)piece->quantizer->parts[VEA_PART_V_TILE_SCALE].data)[piece->index] =
+        largest < VEA_F32_INFINITY ? 1 / factor : NAN;
+    for (int32_t channel = 0; channel < piece->channels; channel++)
+        factors[channel] = fminf(factors[channel] * factor, FLT_MAX);
+}
+
+VEA_ALWAYS_INLINE void vea_code_values_body(const vea_piece *piece) {
+    const int32_t end = is_spoiled(piece) ? 0 : piece->to;
+    channel_row row, factors;
+    memcpy(factors, piece->quantizer->summaries[piece->kv_index].v_factors, sizeof factors);
+    if (vea_given(&piece->quantizer->parts[VEA_PART_V_TILE_SCALE]))
+        scale_tile(piece, end, factors);
+    for (int32_t key = piece->from; key < end; key++) {
+        if (!vea_counts(piece, key))
+            continue;
+        load_scaled_values(piece, key, factors, row);
+        round_row_to_e4m3(codes_at(piece, key), row, piece->channels);
     }
 }
 

@@ -64,6 +64,16 @@ static inline bool vea_counts(const vea_piece *piece, int32_t row) {
     return !piece->live || piece->live[row];
 }
 
+/* From the first row of a head that counts to the last. */
+static inline vea_span vea_counted_span(const vea_piece *head) {
+    vea_span span = {0, head->length};
+    while (span.from < span.to && !vea_counts(head, span.from))
+        span.from++;
+    while (span.from < span.to && !vea_counts(head, span.to - 1))
+        span.to--;
+    return span;
+}
+
 /* A head's values in a part [sequences, heads, channels]; NULL if the part is absent. */
 static inline float *vea_channels_of(const vea_piece *piece, vea_part part, int64_t index) {
     const vea_tensor *tensor = &piece->quantizer->parts[part];

@@ -10,16 +10,13 @@ static const float most_balance = 0x1p16F;
 
 /* Sums a sample of a head's rows, or of their squares, less `mean`. Gives their count. */
 static int32_t sum_sample(const vea_piece *head, const float *mean, bool squares, float *sums) {
-    int32_t from = 0, to = head->length, count = 0;
-    while (from < to && !vea_counts(head, from))
-        from++;
-    while (from < to && !vea_counts(head, to - 1))
-        to--;
-    const int64_t rows = to - from;
+    const vea_span span = vea_counted_span(head);
+    const int64_t rows = span.to - span.from;
+    int32_t count = 0;
     channel_row values, strands[STRANDS] = {{0}};
     for (int32_t sample = 0; sample < SAMPLES && sample < rows; sample++) {
         const int32_t row =
-            from + (rows <= SAMPLES ? sample : (int32_t)((2 * sample + 1) * rows / (2 * SAMPLES)));
+            span.from + (rows <= SAMPLES ? sample : (int32_t)((2 * sample + 1) * rows / (2 * SAMPLES)));
         if (!vea_counts(head, row))
             continue;
         vea_load_row(head, row, mean, values);

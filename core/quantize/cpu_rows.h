@@ -39,11 +39,11 @@ VEA_ALWAYS_INLINE void round_row_to_int8(int8_t *restrict codes, const float *re
     }
 }
 
-VEA_ALWAYS_INLINE void round_row_to_e4m3(uint8_t *restrict codes, const float *restrict row, int32_t channels,
-                                         float multiplier) {
+VEA_ALWAYS_INLINE void round_row_to_e4m3(uint8_t *restrict codes, const float *restrict row,
+                                         int32_t channels) {
 #pragma omp simd
     for (int32_t channel = 0; channel < channels; channel++)
-        codes[channel] = vea_f32_to_e4m3(row[channel] * multiplier);
+        codes[channel] = vea_f32_to_e4m3(row[channel]);
 }
 
 /* In the order that a warp can keep: each of 32 lanes sums 8 channels, and the lanes add up as a tree. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "quantize/cpu_pass.h"
+#include "quantize_job.h"
 #include "rotation.h"
 
 static const float rotation_headroom = 0x1p24F; /* more than balancing and rotating can enlarge a value by */
@@ -47,29 +48,52 @@ VEA_ALWAYS_INLINE void vea_survey_chunk_body(const vea_piece *piece) {
 
 VEA_DEFINE_PASS(vea_survey_chunk)
 
-/* Sets `mean`, unless `averages` is false, and then the largest |value - mean| of each channel: rounding is
- * monotonic, so the ends of the range give it. */
-static void find_reach(const vea_piece *head, bool averages, float *mean, float *reach) {
+/* Adds up the head's chunks, and gives the count of their keys. */
+static int32_t add_chunks(const vea_piece *head, vea_chunk_statistics *all) {
     const vea_sight *sight = &head->quantizer->sight;
     const int64_t flat_head = (int64_t)head->sequence.batch * sight->kv_heads + head->head;
     const vea_chunk_statistics *chunks =
         head->quantizer->chunks[head->operand == VEA_PART_V] +
         flat_head * vea_piece_count(sight, sight->kv_len, CHUNK_KEYS) +
         vea_first_piece(sight, head->sequence.index, head->first, CHUNK_KEYS);
-    vea_chunk_statistics all;
-    start_statistics(&all);
     for (int64_t chunk = 0; chunk < vea_pieces(head->length, CHUNK_KEYS); chunk++) {
         for (int32_t channel = 0; channel < head->channels; channel++) {
-            all.sum[channel] += chunks[chunk].sum[channel];
-            all.low[channel] = lower(all.low[channel], chunks[chunk].low[channel]);
-            all.high[channel] = higher(all.high[channel], chunks[chunk].high[channel]);
+            all->sum[channel] += chunks[chunk].sum[channel];
+            all->low[channel] = lower(all->low[channel], chunks[chunk].low[channel]);
+            all->high[channel] = higher(all->high[channel], chunks[chunk].high[channel]);
         }
     }
     int32_t keys = 0;
-    for (int32_t key = 0; averages && key < head->length; key++)
+    for (int32_t key = 0; key < head->length; key++)
         keys += head->live[key];
+    return keys;
+}
+
+/* The same for the keys that stand in for a survey. They give no range. */
+static int32_t add_samples(const vea_piece *head, vea_chunk_statistics *all) {
+    const vea_span span = vea_counted_span(head);
+    int32_t keys = 0;
+    channel_row row;
+    for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES && span.from < span.to; sample++) {
+        if (!head->live[vea_sampled_key(span, sample)])
+            continue;
+        vea_load_row(head, vea_sampled_key(span, sample), NULL, row);
+        for (int32_t channel = 0; channel < head->channels; channel++)
+            all->sum[channel] += row[channel];
+        keys++;
+    }
+    return keys;
+}
+
+/* Sets `mean`, unless `averages` is false, and then the largest |value - mean| of each channel: rounding is
+ * monotonic, so the ends of the range give it. */
+static void find_reach(const vea_piece *head, bool averages, float *mean, float *reach) {
+    vea_chunk_statistics all;
+    start_statistics(&all);
+    const int32_t keys =
+        head->quantizer->plan->options.one_pass ? add_samples(head, &all) : add_chunks(head, &all);
     for (int32_t channel = 0; channel < head->channels; channel++) {
-        if (keys > 0)
+        if (averages && keys > 0)
             mean[channel] = all.sum[channel] / (float)keys;
         reach[channel] =
             higher(higher(0, all.high[channel] - mean[channel]), mean[channel] - all.low[channel]);
@@ -122,15 +146,16 @@ static float scale_that_keeps(float exact, float least) {
 static bool summarise_v(const vea_piece *v, vea_kv_summary *summary, float *scales) {
     const vea_quantize_plan *plan = v->quantizer->plan;
     const float range = (float)plan->options.v_range;
+    const bool keeps_first = plan->qk_dtype != VEA_I8 || plan->options.one_pass;
     channel_row reach, first[1] = {{0}};
     find_reach(v, plan->options.smooth_v, summary->v_mean, reach);
     load_first_keys(v, summary->v_mean, 1, first);
     bool finite = true;
     for (int32_t channel = 0; channel < v->channels; channel++) {
         const float top = full_scale(vea_f32_bits(reach[channel]), 1);
-        const bool is_wide = plan->qk_dtype != VEA_I8;
-        scales[channel] = is_wide ? scale_that_keeps(first[0][channel], top / range) : top / range;
-        summary->v_factors[channel] = is_wide ? 1 / scales[channel] : range / top;
+        const float least = plan->options.one_pass ? 1 : top / range;
+        scales[channel] = keeps_first ? scale_that_keeps(first[0][channel], least) : least;
+        summary->v_factors[channel] = keeps_first ? 1 / scales[channel] : range / top;
         finite &= isfinite(top) != 0;
     }
     return finite;
@@ -154,6 +179,7 @@ void vea_summarise_head(const vea_piece *k) {
     channel_row k_mean = {0};
     summary->spoiled = !k->quantizer->plan->keeps_qk && !summarise_k(k, k_mean);
     summary->spoiled |= !summarise_v(&v, summary, v_scale);
+    summary->spoiled &= !k->quantizer->plan->options.one_pass; /* the tiles' scales will tell */
     find_factors(k, summary);
 
     /* One NaN or infinity in K or V reaches every row of the head, through V's scales. */

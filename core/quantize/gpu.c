@@ -70,21 +70,19 @@ static vea_status launch_keys(vea_kernel_call call, const vea_problem_v2 *proble
     if (architecture == HOPPER && reader != ANY_RUNS)
         VEA_TRY(vea_choose_flow(launch, job, multiprocessors, progress, &flow_blocks));
     if (flow_blocks > 0) {
-        if (progress)
-            progress->overlaps = flow_blocks < multiprocessors;
         call.grid[0] = flow_blocks;
         return vea_launch_flow(call, (char *)job->statistics + bytes_of_chunks(&launch->sight, plan), job,
                                progress);
     }
 
-    job->is_surveyed = !is_short;
-    job->ranks = 1;
-    if (job->is_surveyed) {
+    job->surveys_itself = is_short && !job->one_pass;
+    job->ranks = is_short ? 1
+                          : ranks_for(tensors, vea_pieces(keys, VEA_QUANTIZE_ROWS), heads,
+                                      BLOCKS_AN_SM * multiprocessors);
+    if (!is_short && !job->one_pass) {
         call.entry = ENTRIES("survey_kv")[reader];
         call.grid[0] = tensors * sizes->batch * sizes->kv_heads * job->chunks;
         VEA_TRY(vea_gpu_launch(&call));
-        job->ranks =
-            ranks_for(tensors, vea_pieces(keys, VEA_QUANTIZE_ROWS), heads, BLOCKS_AN_SM * multiprocessors);
         call.starts_early = architecture >= HOPPER;
     }
     call.entry = ENTRIES("quantize_kv")[reader];
@@ -120,6 +118,7 @@ vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize
         .channels = runs_of(plan) * VEA_QUANTIZE_RUN,
         .smooth_k = options->smooth_k,
         .smooth_v = options->smooth_v,
+        .one_pass = options->one_pass,
         .k_clip = (float)options->k_clip,
         .v_range = (float)options->v_range,
     };
@@ -134,13 +133,16 @@ vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize
     const int64_t row_blocks =
         (int64_t)sight->batch * sight->heads * vea_piece_count(sight, sight->q_len, VEA_QUANTIZE_ROWS);
     const bool changes_q = options->balance || options->rotate || options->smooth_q;
+    progress = job.q_codes ? NULL : progress;
+    if (progress)
+        progress->has_q = true;
     if (options->balance || options->smooth_q)
         VEA_TRY(launch_on(call, ENTRIES("profile")[common_reader(&problem->q, &problem->k)],
                           (int64_t)sight->sequences * sight->kv_heads));
     if (plan->keeps_qk && job.k_codes)
         VEA_TRY(launch_on(call, "vea_copy_k", key_blocks));
     VEA_TRY(plan->kv_is_kept ? vea_gpu_clear(call.gpu, launch->counter, sizeof *launch->counter, stream)
-                             : launch_keys(call, problem, plan, &job, job.q_codes ? NULL : progress));
+                             : launch_keys(call, problem, plan, &job, progress));
     if (options->smooth_q)
         VEA_TRY(launch_on(call, ENTRIES("key_offsets")[reader_of(&problem->k)], key_blocks));
     return job.q_codes

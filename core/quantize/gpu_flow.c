@@ -7,7 +7,7 @@
 
 VEA_EMBEDDED_IMAGE(flow);
 
-enum { CLEARING_THREADS = 128 };
+enum { STARTING_THREADS = 256 }; /* an SM that has such a block has no room for the quantizer's */
 
 /* In items: how far a stage runs ahead of the next, so that no crew waits. */
 enum { SURVEY_LEAD = 200, SUMMARY_LEAD = 100 };
@@ -31,22 +31,30 @@ static bool can_flow(const vea_launch *launch, const vea_quantize_job *job) {
 }
 
 /* As measured on an H100 and an H200. Small calls do not repay this kernel's slow start. Attention gains from
- * running beside it only if heads are many, and its work on each is the larger. */
-static int32_t fastest_count(const vea_launch *launch, int32_t multiprocessors, bool is_followed) {
+ * running beside it only if its work on each head is the larger, and the heads are many or soon done. */
+static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
+                             bool is_followed) {
     const int64_t heads = (int64_t)launch->sight.sequences * launch->kv_heads;
     const int64_t keys = (int64_t)launch->batch * launch->kv_heads * launch->kv_len;
     const int64_t rows_a_head = (int64_t)launch->batch * launch->heads * launch->q_len / heads;
-    if (keys < 32768 || keys <= 256 * heads)
+    const bool is_light = job->one_pass && !launch->q_recipe.factors;
+    if (keys < (is_light ? 6144 : 32768) || keys <= (is_light ? 128 : 256) * heads)
         return 0;
-    const bool overlaps =
-        is_followed && heads >= 20 && rows_a_head >= (launch->q_recipe.factors ? 2048 : 256);
-    return overlaps ? multiprocessors * 2 / 5 : multiprocessors;
+    if (!is_followed || rows_a_head < (launch->q_recipe.factors ? 2048 : 256))
+        return multiprocessors;
+    if (is_light && keys <= 65536)
+        return multiprocessors / 3;
+    if (heads < 20)
+        return multiprocessors;
+    if (is_light && rows_a_head >= 1024)
+        return multiprocessors * 2 / (job->keeps_qk ? 11 : 8);
+    return multiprocessors * 2 / 5;
 }
 
 vea_status vea_choose_flow(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
                            bool is_followed, int32_t *taken) {
     const char *asked = getenv("VEA_QUANTIZER_SMS");
-    long count = fastest_count(launch, multiprocessors, is_followed);
+    long count = fastest_count(launch, job, multiprocessors, is_followed);
     if (asked && *asked) {
         char *end;
         count = strtol(asked, &end, 10);
@@ -58,20 +66,24 @@ vea_status vea_choose_flow(const vea_launch *launch, const vea_quantize_job *job
     return VEA_OK;
 }
 
-static vea_status map_keys(int32_t gpu, const vea_launch *launch, const vea_floats *floats, int32_t channels,
-                           int32_t box_channels, vea_tensor_map *map) {
-    vea_boxed_tensor tensor =
-        vea_box_floats(floats, (int64_t[]){channels, launch->kv_len, launch->kv_heads, launch->batch},
-                       (int32_t[]){box_channels, VEA_QUANTIZE_ROWS, 1});
-    tensor.unswizzled = true;
+static vea_status map_keys(int32_t gpu, const vea_launch *launch, const vea_quantize_job *job, bool is_v,
+                           vea_tensor_map *map) {
+    vea_boxed_tensor tensor = vea_box_floats(
+        is_v ? &job->v : &job->k,
+        (int64_t[]){is_v ? launch->v_dim : launch->head_dim, launch->kv_len, launch->kv_heads, launch->batch},
+        (int32_t[]){is_v ? VEA_FLOW_PANEL_CHANNELS : job->channels, VEA_QUANTIZE_ROWS, 1});
+    tensor.unswizzled = !is_v;
     return vea_gpu_tensor_map(gpu, &tensor, map);
 }
 
 static void plan_flow(const vea_launch *launch, const vea_quantize_job *job, vea_flow *flow) {
     const int32_t tensors = job->keeps_qk ? 1 : 2;
+    flow->items[2] = launch->padded_keys / VEA_QUANTIZE_ROWS;
+    flow->progress.goal = (uint32_t)flow->items[2];
+    if (job->one_pass)
+        return;
     flow->items[0] = tensors * job->chunks;
     flow->items[1] = launch->sight.sequences / launch->batch;
-    flow->items[2] = launch->padded_keys / VEA_QUANTIZE_ROWS;
     const int32_t items = flow->items[0] + flow->items[1] + flow->items[2];
     flow->progress.goal = (uint32_t)items;
     flow->lags[1] = (int32_t)vea_pieces(SURVEY_LEAD, items);
@@ -89,27 +101,33 @@ vea_status vea_launch_flow(vea_kernel_call call, void *memory, vea_quantize_job 
     flow.tickets = vea_count_of(&flow.progress, flow.heads);
     plan_flow(launch, job, &flow);
     if (!job->keeps_qk)
-        VEA_TRY(map_keys(call.gpu, launch, &job->k, launch->head_dim, job->channels, &flow.k));
-    VEA_TRY(map_keys(call.gpu, launch, &job->v, launch->v_dim, job->channels, &flow.v));
+        VEA_TRY(map_keys(call.gpu, launch, job, false, &flow.k));
+    VEA_TRY(map_keys(call.gpu, launch, job, true, &flow.v));
 
+    const int32_t heads_threads = job->one_pass ? job->channels : 1,
+                  heads_a_block = STARTING_THREADS / heads_threads;
     call.image = &flow_image;
     call.arguments[2] = &flow;
-    VEA_TRY(vea_gpu_launch(&(vea_kernel_call){.image = call.image,
-                                              .entry = "vea_start_flow",
-                                              .gpu = call.gpu,
-                                              .stream = call.stream,
-                                              .grid = {vea_pieces(flow.heads, CLEARING_THREADS)},
-                                              .block = {CLEARING_THREADS},
-                                              .arguments = {launch, job, &flow}}));
+    VEA_TRY(vea_gpu_launch(&(vea_kernel_call){
+        .image = call.image,
+        .entry = "vea_start_flow",
+        .gpu = call.gpu,
+        .stream = call.stream,
+        .grid = {vea_pieces((int64_t)launch->sight.sequences * launch->kv_heads, heads_a_block)},
+        .block = {heads_threads, heads_a_block},
+        .arguments = {launch, job, &flow}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];
     call.block[0] = VEA_FLOW_THREADS;
     call.block[1] = 1;
     call.shared_bytes = VEA_FLOW_SHARED_BYTES;
     call.starts_early = true;
     VEA_TRY(vea_gpu_launch(&call));
-    if (progress) {
-        progress->counts = flow.progress.counts;
-        progress->goal = flow.progress.goal;
-    }
+    if (!progress)
+        return VEA_OK;
+    int32_t architecture, multiprocessors;
+    VEA_TRY(vea_gpu_traits(call.gpu, &architecture, &multiprocessors));
+    progress->counts = flow.progress.counts;
+    progress->goal = flow.progress.goal;
+    progress->overlaps = call.grid[0] < multiprocessors;
     return VEA_OK;
 }

@@ -63,7 +63,7 @@ typedef struct vea_inputs_v2 {
     vea_tensor v_scale;          /* f32 [sequences, KV heads, V's head size] */
     vea_tensor v_mean;           /* as v_scale: what smoothing took from V */
     vea_tensor lse_offset;       /* f32 [batch, heads, queries]: what smoothing took from a row's logits */
-    vea_tensor v_tile_scale;     /* with 16-bit Q and K, as k_scale: a tile's V has this factor too */
+    vea_tensor v_tile_scale;     /* f32 [batch, KV heads, spans of k_groups]: their V has this factor too */
     vea_tensor key_offset;       /* f32 [batch, heads, keys]: what smoothing Q took from a key's logits */
     /* How Q and K were changed before they were rounded, which only the analyses read:
      * Q became R((Q - q_mean) * balance), and K became R((K - its mean) / balance). */

@@ -40,7 +40,6 @@ template <typename S> struct Block {
 
     Rows rows;
     float ro[S::V_DIM / 2]; // indexed as Scores, with channels for columns
-    float v_unit = 1;       // ro counts in the latest tile's v_tile_scale
 
     __device__ const typename Shared<S>::Job &job() const {
         return shared.jobs[job_slot];
@@ -90,6 +89,7 @@ template <typename S> struct Block {
 
     template <int Count>
     __device__ void record_piece(const float (&pv)[Count], int first_channel, int slot) const {
+        const float v_unit = shared.v_changes[slot][consumer].unit;
 #pragma unroll
         for (int s = 0; s < 2; s++) {
             const int64_t at = record_place(s, slot);
@@ -206,11 +206,19 @@ template <typename S> struct Block {
         wgmma_commit();
     }
 
+    // What the totals of the thread's two rows are multiplied by.
+    __device__ float2 kept_shares(int slot) const {
+        const float change = shared.v_changes[slot][consumer].factor;
+        return {__fmul_rn(Rows::of_row(rows.rescale, 0), change),
+                __fmul_rn(Rows::of_row(rows.rescale, 1), change)};
+    }
+
     template <int Count>
-    __device__ void add_piece(const float (&pv)[Count], const float (&kept)[2], int slot, int first_channel) {
+    __device__ void add_piece(const float (&pv)[Count], float2 kept, int slot, int first_channel) {
 #pragma unroll
         for (int i = 0; i < PIECE / 2; i++)
-            ro[first_channel / 2 + i] = __fmaf_rn(ro[first_channel / 2 + i], kept[i / 2 % 2], pv[i]);
+            ro[first_channel / 2 + i] =
+                __fmaf_rn(ro[first_channel / 2 + i], i / 2 % 2 ? kept.y : kept.x, pv[i]);
         if constexpr (Count > PIECE / 2)
             rows.d = __fmaf_rn(rows.d, rows.rescale, rows.own(pv[Count - 4], pv[Count - 2]));
         if constexpr (CAPTURES)
@@ -223,12 +231,7 @@ template <typename S> struct Block {
     __device__ void add_values(const Codes &p, int slot, Work meanwhile) {
         constexpr int LAST = S::V_DIM - PIECE, OVERLAPPED = Overlaps && LAST > 0 ? LAST - PIECE : LAST;
         stamp(slot, PV_STAMP);
-        float kept[2] = {Rows::of_row(rows.rescale, 0), Rows::of_row(rows.rescale, 1)};
-        if constexpr (S::WIDE) {
-            const float change = __fmul_rn(v_unit, shared.steps[slot].inverse_v_unit);
-            v_unit = shared.steps[slot].v_unit;
-            kept[0] = __fmul_rn(kept[0], change), kept[1] = __fmul_rn(kept[1], change);
-        }
+        const float2 kept = kept_shares(slot);
         float pv[PIECE / 2], last[PIECE / 2 + 4];
         // The condition holds unless V is narrow. As a branch it keeps ptxas from starting more pieces at
         // once.
@@ -311,7 +314,7 @@ template <typename S> struct Block {
         for (; step < end - 1; step++) {
             find_weights();
             const int slot = at.slot;
-            const float kept[2] = {Rows::of_row(rows.rescale, 0), Rows::of_row(rows.rescale, 1)};
+            const float2 kept = kept_shares(slot);
             stamp(slot, PV_STAMP);
             at.advance();
             shared.stage_ring.wait_full(at);
@@ -491,7 +494,8 @@ template <typename S> struct Block {
     }
 
     __device__ void finish() const {
-        Results<S>{launch, plan, job(), place(), ro, v_unit}.store(rows.d, rows.m(),
+        const float v_unit = place().v_unit.size, d = __fmaf_rn(v_unit, 0, rows.d); // a NaN must reach lse
+        Results<S>{launch, plan, job(), place(), ro, v_unit}.store(d, rows.m(),
                                                                    shared.out[fresh_thread() / 32 - 4]);
     }
 };

@@ -98,6 +98,12 @@ template <int Consumers>
 __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_launch &launch,
                                           const hopper_plan &plan, uint32_t job, bool reverses) {
     const vea_sight &sight = launch.sight;
+    vea_span share{0, plan.job_blocks};
+    if (job >= plan.whole_jobs) {
+        const int cut = (job - plan.whole_jobs) / plan.cut_jobs;
+        job -= cut * plan.cut_jobs.value;
+        share = {cut ? plan.first_cut_blocks + cut - 1 : 0, plan.first_cut_blocks + cut};
+    }
     const uint32_t section = min(job / plan.section_jobs, plan.last_section),
                    within = job - section * plan.section_jobs.value;
     const hopper_divisor &teams = section < plan.last_section ? plan.section_teams : plan.last_teams;
@@ -132,8 +138,10 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
         const uint32_t unit = number * plan.job_blocks + in_job, from_end = unit / plan.team_blocks;
         const int own_head = head + (unit - from_end * plan.team_blocks.value) * plan.block_heads;
         const int first_row =
-            (in_job < plan.job_blocks ? last_block - static_cast<int>(from_end) : -1) * BLOCK_ROWS;
+            (in_job >= share.from && in_job < share.to ? last_block - static_cast<int>(from_end) : -1) *
+            BLOCK_ROWS;
         block.head = own_head;
+        block.v_unit = vea_first_v_unit();
         block.first_row = first_row;
         block.rows = first_row < 0 ? 0 : sequence.rows - first_row;
         block.written_rows = first_row < 0 ? 0 : rows - first_row;
@@ -159,6 +167,8 @@ __device__ void dispatch(Shared<S> &shared, const vea_launch &launch, const hopp
     Cursor<JOB_SLOTS> at;
     // Each block's last ticket is no job's, and the last of those wraps the counter to 0 for the next launch.
     const auto next_job = [&]() -> uint32_t {
+        if (!launch.progress.counts)
+            wait_for_last_kernel(); // which clears the counter
         const uint32_t tickets = plan.jobs - plan.dealt_jobs + gridDim.x;
         return uniform(lane() == 0 ? plan.dealt_jobs + atomicInc(launch.counter, tickets - 1) : 0);
     };
@@ -172,7 +182,10 @@ __device__ void dispatch(Shared<S> &shared, const vea_launch &launch, const hopp
             wait_for_count(
                 vea_count_of(&launch.progress, place.sequence.batch * launch.kv_heads + place.kv_head),
                 launch.progress.goal);
+        else
+            wait_for_last_kernel();
         shared.quantized[at.slot].arrive();
+        shared.nearly_sent[at.slot].wait(at.lap); // so that the next job goes to the SM that is free first
         at.advance();
         shared.job_ring.wait_empty(at);
     }

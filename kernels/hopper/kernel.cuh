@@ -23,10 +23,8 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
         shared.job_ring.init(32, CONSUMER_THREADS + (S::BUILD == Build::PLAIN ? 64 : 96));
         for (auto &ring : shared.q_rings)
             ring.init(1, 128);
-        for (Barrier &barrier : shared.placed)
-            barrier.init(32);
-        for (Barrier &barrier : shared.quantized)
-            barrier.init(32);
+        for (int slot = 0; slot < JOB_SLOTS; slot++)
+            shared.placed[slot].init(32), shared.quantized[slot].init(32), shared.nearly_sent[slot].init(32);
         for (Barrier &barrier : shared.filed)
             barrier.init(32);
         shared.k_free.init(CONSUMER_THREADS);
@@ -40,6 +38,8 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
     }
     for (int word = threadIdx.x; word < S::STAGES * ONES_WORDS; word += S::THREADS)
         reinterpret_cast<uint32_t *>(shared.v[word / ONES_WORDS].bytes[S::V_DIM])[word % ONES_WORDS] = ONES;
+    if (threadIdx.x < S::STAGES * S::CONSUMERS)
+        shared.v_changes[threadIdx.x / S::CONSUMERS][threadIdx.x % S::CONSUMERS] = {1, 1};
     show_to_async_proxy();
     __syncthreads();
 }
@@ -53,7 +53,7 @@ template <typename S> __device__ void attend(const vea_launch &launch, const hop
     Shared<S> &shared = *reinterpret_cast<Shared<S> *>(memory);
     let_next_kernel_start();
     prepare(shared, plan);
-    if (!launch.progress.counts)
+    if (!launch.progress.has_q)
         wait_for_last_kernel();
 
     const int warp = uniform(threadIdx.x / 32);

@@ -5,12 +5,14 @@
 
 namespace vea::hopper {
 
+constexpr int LATE_STEPS = 2; // with those in the ring, time enough to place the next job and fetch its Q
+
 // Consumers that skip different tiles are better left to drift apart.
 template <typename S>
 __device__ __forceinline__ Step step_for(const vea_launch &launch, const Place<S::CONSUMERS> &place,
                                          int tile) {
     constexpr uint32_t EVERY = S::CONSUMERS == 3 ? 0x15 : 0x5;
-    Step step{{1, 1, 1, 1}, 1, 1, tile, kinds_at(launch, place, tile)};
+    Step step{{1, 1, 1, 1}, tile, kinds_at(launch, place, tile)};
     if (!launch.tile_map.kinds || ((step.kinds | step.kinds >> 1) & EVERY) == EVERY)
         step.kinds |= Step::IN_TURNS;
     const int ways = launch.k_scale.ways;
@@ -22,9 +24,21 @@ __device__ __forceinline__ Step step_for(const vea_launch &launch, const Place<S
     for (int way = 0; way < (S::WIDE ? 1 : 4); way++)
         if (launch.k_scale.data)
             step.k_scale[way] = launch.k_scale.data[at + (way & (ways - 1))];
-    if (S::WIDE && launch.v_tile_scale)
-        step.v_unit = launch.v_tile_scale[at];
     return step;
+}
+
+// It is NaN where one of K's scales is, for P cannot carry that.
+template <int Consumers>
+__device__ __forceinline__ float v_scale_for(const vea_launch &launch, const Place<Consumers> &place,
+                                             const Step &step) {
+    const vea_sequence &sequence = place.sequence;
+    float scale = *vea_v_tile_scale_at(
+        &launch, sequence.batch * launch.kv_heads + place.kv_head,
+        vea_first_piece(&launch.sight, sequence.index, sequence.first_key, TILE_KEYS) + step.tile);
+#pragma unroll
+    for (const float k_scale : step.k_scale)
+        scale = __fmaf_rn(k_scale, 0, scale);
+    return scale;
 }
 
 template <typename S>
@@ -54,10 +68,19 @@ __device__ __forceinline__ void load_tile(Shared<S> &shared, Cursor<S::STAGES> a
     }
     if (S::BUILD != Build::PLAIN)
         stamps[1] = clock64();
-    if (S::WIDE)
-        step.inverse_v_unit = __frcp_rn(step.v_unit);
     shared.steps[at.slot] = step;
-    full.arrive();
+}
+
+// A lane follows each consumer that visits the tile, which saves those their registers.
+template <typename S>
+__device__ __forceinline__ void change_v_units(Shared<S> &shared, int slot, Place<S::CONSUMERS> &place,
+                                               float tile_scale) {
+    if (lane() < S::CONSUMERS && Step::kind(shared.steps[slot].kinds, lane())) {
+        vea_v_unit &unit = place.blocks[lane()].v_unit;
+        const float factor = vea_follow_v_unit(&unit, tile_scale);
+        shared.v_changes[slot][lane()] = {factor, unit.size};
+    }
+    __syncwarp();
 }
 
 // Each lane looks up one of 32 tiles, and sends it off when its turn comes.
@@ -65,14 +88,18 @@ template <typename S>
 __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
     Cursor<S::STAGES> at;
     follow_jobs(shared, [&](Cursor<JOB_SLOTS> job_at) {
-        const auto &place = shared.jobs[job_at.slot].place;
+        auto &place = shared.jobs[job_at.slot].place;
         shared.quantized[job_at.slot].wait(job_at.lap);
         if (launch.progress.counts)
             show_global_to_async_proxy();
+        int early_steps = place.steps - LATE_STEPS;
+        if (early_steps <= 0)
+            shared.nearly_sent[job_at.slot].arrive();
 #pragma unroll 1
         for (int first = place.tiles.from; first < place.tiles.to; first += 32) {
             const bool exists = first + lane() < place.tiles.to;
             const Step step = step_for<S>(launch, place, exists ? first + lane() : first);
+            const float v_scale = launch.v_tile_scale ? v_scale_for(launch, place, step) : 1;
 #pragma unroll 1
             for (uint32_t left = __ballot_sync(ALL_LANES, exists && step.kinds); left;
                  left &= left - 1, at.advance()) {
@@ -80,6 +107,12 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
                 if (lane() == __ffs(left) - 1)
                     load_tile(shared, at, place, step, launch, plan);
                 __syncwarp();
+                if (launch.v_tile_scale)
+                    change_v_units(shared, at.slot, place, __shfl_sync(ALL_LANES, v_scale, __ffs(left) - 1));
+                if (lane() == 0)
+                    shared.stage_ring.full[at.slot].arrive();
+                if (--early_steps == 0)
+                    shared.nearly_sent[job_at.slot].arrive();
             }
         }
     });

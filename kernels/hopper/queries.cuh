@@ -55,8 +55,7 @@ template <typename S> struct Queries {
             largest[s] = across_quad(counts ? largest_magnitude<Bf16>(all) : 0);
         }
         const float own = pooled > 1 ? higher(largest[0], largest[1]) : thread % 2 ? largest[1] : largest[0];
-        // Magnitudes order as their bits do, with NaN on top.
-        const float in_warp = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own)));
+        const float in_warp = largest_in_warp(own);
         const float top = full_scale(higher(own, pooled > 2 ? in_warp : 0), recipe.clip);
         const float quotient =
             isfinite(top) ? __fdiv_rn(thread & 2 ? 127 : top, thread & 2 ? top : 127) : not_a_number();

@@ -79,11 +79,8 @@ template <typename S> struct Results {
 #pragma unroll
         for (int n = 0; n < PIECE / 8; n += 2) {
             const int group = first_channel / 8 + n;
-            const uint32_t words[] = {word(0, group), word(1, group), word(0, group + 1), word(1, group + 1)};
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                             shared_address(piece.at(lane() % 16, 16 * (n + lane() / 16)))),
-                         "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                         : "memory");
+            store_matrices(piece.at(lane() % 16, 16 * (n + lane() / 16)),
+                           {word(0, group), word(1, group), word(0, group + 1), word(1, group + 1)});
         }
     }
 

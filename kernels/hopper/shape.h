@@ -34,6 +34,9 @@ typedef struct hopper_plan {
     int32_t job_blocks;  /* one for each consumer, or fewer where SMs would be idle */
     uint32_t dealt_jobs; /* one for each thread block, or none where some blocks will start late */
     uint32_t last_section;
+    uint32_t whole_jobs; /* the rest would fill a part of the SMs, so each is cut in two or three */
+    hopper_divisor cut_jobs;
+    int32_t first_cut_blocks; /* of such a job's first share; each later share has one */
     hopper_divisor section_jobs, section_teams, last_teams; /* the last section takes the rest */
     hopper_divisor row_jobs;                                /* of a team, in each part */
     hopper_divisor team_blocks;                             /* that hold the same rows */

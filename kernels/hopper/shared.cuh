@@ -4,6 +4,7 @@
 #include "common/recorder.cuh"
 #include "common/sight.cuh"
 #include "hopper/instructions.cuh"
+#include "hopper/v_unit.h"
 
 namespace vea::hopper {
 
@@ -65,6 +66,7 @@ struct BlockPlace {
     vea_span band;          // of the first row, not yet cut to the keys; each later row's lies one further
     vea_span tiles;         // it visits none outside these
     vea_span full;          // a run of them in which it sees every key, and no bias
+    vea_v_unit v_unit;      // as of the last tile that the loader sent
     bool hides_faint;
     bool has_plain_output; // boxes of its rows reach into no other sequence
     bool closes_plainly;   // each row sees a key, and needs only the reciprocal of its d
@@ -115,13 +117,17 @@ struct alignas(16) Step {
     static constexpr uint32_t IN_TURNS = 1 << 8;
 
     float k_scale[4]; // by lane of a quad
-    float v_unit, inverse_v_unit;
     int tile;
     uint32_t kinds; // two bits for each consumer, and IN_TURNS if they take turns at the softmax
 
     __device__ static int kind(uint32_t kinds, int consumer) {
         return kinds >> 2 * consumer & 3;
     }
+};
+
+// What a tile does to one consumer's unit of V.
+struct VChange {
+    float factor, unit;
 };
 
 using OutPiece = Panel<WARP_ROWS, 2 * PIECE>; // of one warp
@@ -142,13 +148,15 @@ template <typename S> struct Shared {
     OutPiece out[4 * S::CONSUMERS][S::OUT_PIECES];
     Job jobs[JOB_SLOTS];
     Step steps[S::STAGES];
+    VChange v_changes[S::STAGES][S::CONSUMERS];
 
     Ring<S::STAGES> stage_ring;
     Ring<JOB_SLOTS> job_ring;
     Ring<S::Q_SLOTS> q_rings[S::CONSUMERS];
-    Barrier placed[JOB_SLOTS];    // a job's place is known, though its scales may not have landed
-    Barrier quantized[JOB_SLOTS]; // its K, V and scales are in global memory
-    Barrier k_free;               // where K has one slot
+    Barrier placed[JOB_SLOTS];      // a job's place is known, though its scales may not have landed
+    Barrier quantized[JOB_SLOTS];   // its K, V and scales are in global memory
+    Barrier nearly_sent[JOB_SLOTS]; // the loader has only a few of its tiles left
+    Barrier k_free;                 // where K has one slot
 
     // Only where clocks are captured.
     int64_t stamps[S::STAGES][S::CONSUMERS + 1][STAMPS]; // the last row is the loader's

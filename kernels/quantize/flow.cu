@@ -5,7 +5,8 @@
 //   a fetcher takes the next item of work, and brings its tiles into shared memory;
 //   a worker of four warps surveys or codes them;
 //   a herald raises the head's count, which takes a fence that the worker should not wait for.
-// An item waits only for items with earlier tickets, which running blocks hold.
+// An item waits only for items with earlier tickets, which running blocks hold. With `one_pass` the launch
+// before has made the summaries, so no item waits for another, and they are dealt in turn.
 #include "common/chain.cuh"
 #include "quantize/flow_tile.cuh"
 
@@ -19,7 +20,7 @@ template <bool Bf16, int Runs> struct Crew {
     using OwnStep = typename OwnWorker::OwnStep;
     static constexpr int SLOTS = 32 / Runs;
 
-    alignas(128) typename OwnWorker::Tile tiles[SLOTS];
+    alignas(1024) typename OwnWorker::Tile tiles[SLOTS];
     OwnStep steps[SLOTS];
     Ring<SLOTS> ring;
     Barrier done[SLOTS];
@@ -86,11 +87,14 @@ template <bool Bf16, int Runs> struct Fetcher {
         const int rows = first_key < 0 ? 0 : head.extent - first_key;
         if (lane() == 0 && rows > 0) {
             expect_bytes(crew.ring.full[at.slot], sizeof crew.tiles[0]);
-            const Box box{is_v ? flow.v : flow.k, 0, head.first + first_key, head.head, head.batch};
-            if (codes)
-                box.fetch_for_last_time(crew.tiles[at.slot], crew.ring.full[at.slot]);
-            else
-                box.fetch(crew.tiles[at.slot], crew.ring.full[at.slot]);
+            for (int run = 0; run < Runs; run += is_v ? PANEL_RUNS : Runs) {
+                const Box box{is_v ? flow.v : flow.k, run * RUN, head.first + first_key, head.head,
+                              head.batch};
+                if (codes)
+                    box.fetch_for_last_time(crew.tiles[at.slot][0] + run * ROWS, crew.ring.full[at.slot]);
+                else
+                    box.fetch(crew.tiles[at.slot][0] + run * ROWS, crew.ring.full[at.slot]);
+            }
         }
         bool all_count = !head.live && first_key >= head.band.from && first_key + ROWS <= head.band.to;
         if (!all_count) {
@@ -113,7 +117,7 @@ template <bool Bf16, int Runs> struct Fetcher {
 #pragma unroll 1
         for (int channel = 4 * lane(); channel < Runs * RUN; channel += 128) {
             const bool has_factors = is_v || launch.q_recipe.factors;
-            const float4 mean = quad(summary.means[is_v] + channel),
+            const float4 mean = is_v ? float4{} : quad(summary.means[0] + channel),
                          factors = has_factors ? quad(summary.factors[is_v] + channel) : float4{};
             reinterpret_cast<float4 &>(step.mean[channel]) = mean;
             reinterpret_cast<float4 &>(step.factors[channel]) = factors;
@@ -142,7 +146,9 @@ template <bool Bf16, int Runs> struct Fetcher {
         for (int tile = 0; tile < tiles; tile++, is_v |= codes, first_key += codes ? 0 : ROWS) {
             open(item.task, item.flat_head, piece, tile == tiles - 1);
             fetch_tile(head, is_v, first_key, codes);
-            if (codes && tile == 0) // the tile is on its way meanwhile
+            if (job.one_pass) // the tile is on its way meanwhile
+                wait_for_last_kernel();
+            else if (codes && tile == 0)
                 wait_for_count(vea_count_of(&flow.progress, item.flat_head), flow.items[0] + flow.items[1]);
             if (codes)
                 fetch_summary(head, is_v);
@@ -158,7 +164,7 @@ template <bool Bf16, int Runs> struct Fetcher {
     }
 
     // The first pass through a worker's code takes three times as long as later ones, and the first head
-    // waits for each stage in turn. So two crews first run the later stages on nothing.
+    // waits for each stage in turn. So two crews first run those stages on nothing.
     __device__ void rehearse(Task task, bool is_v) {
         auto &step = open(task, 0, 0, false);
         if (lane() == 0)
@@ -168,11 +174,15 @@ template <bool Bf16, int Runs> struct Fetcher {
 
     __device__ void run(int number) {
         if (number > 0 && !(number == 2 && job.keeps_qk))
-            rehearse(number == 1 ? Task::SUMMARISE : Task::CODE, false);
-        if (number == 2)
-            rehearse(Task::CODE, true);
-        for (;;) {
-            const Item item(flow, uniform(lane() == 0 ? atomicAdd(flow.tickets, 1) : 0));
+            rehearse(Task::CODE, number == 1);
+        if (!job.one_pass) {
+            if (number == 1)
+                rehearse(Task::SUMMARISE, false);
+            wait_for_last_kernel(); // which cleared the tickets
+        }
+        for (uint32_t dealt = number * gridDim.x + blockIdx.x;; dealt += CREWS * gridDim.x) {
+            const Item item(flow,
+                            job.one_pass ? dealt : uniform(lane() == 0 ? atomicAdd(flow.tickets, 1) : 0));
             if (item.task == Task::STOP)
                 break;
             if (item.task == Task::SUMMARISE)
@@ -218,6 +228,8 @@ __device__ void work(Crew<Bf16, Runs> &crew, const vea_launch &launch, const vea
 }
 
 template <bool Bf16, int Runs> __device__ void announce(Crew<Bf16, Runs> &crew, const vea_flow &flow) {
+    wait_for_last_kernel(); // which cleared the counts, for attention too
+    let_next_kernel_start();
     for (Cursor<Crew<Bf16, Runs>::SLOTS> at;; at.advance()) {
         crew.done[at.slot].wait(at.lap);
         const auto &step = crew.steps[at.slot];
@@ -234,7 +246,7 @@ template <bool Bf16, int Runs>
 __device__ void flow_through(const vea_launch &launch, const vea_quantize_job &job, const vea_flow &flow) {
     using OwnCrew = Crew<Bf16, Runs>;
     static_assert(CREWS * sizeof(OwnCrew) <= VEA_FLOW_SHARED_BYTES);
-    extern __shared__ __align__(128) char crews_memory[];
+    extern __shared__ __align__(1024) char crews_memory[];
     const int warp = uniform(threadIdx.x / 32), helper = warp - 4 * CREWS;
     const int number = helper < 0 ? warp / 4 : min(helper % 4, CREWS - 1);
     OwnCrew &crew = reinterpret_cast<OwnCrew *>(crews_memory)[number];
@@ -246,8 +258,6 @@ __device__ void flow_through(const vea_launch &launch, const vea_quantize_job &j
         show_to_async_proxy();
     }
     __syncthreads();
-    wait_for_last_kernel(); // which cleared the counts, for attention too
-    let_next_kernel_start();
     if (helper < 0) {
         grow_registers<120>();
         work(crew, launch, job, number);
@@ -262,15 +272,21 @@ __device__ void flow_through(const vea_launch &launch, const vea_quantize_job &j
 
 } // namespace vea::quantize
 
-// A workspace may hold anything.
+// Clears the counts, since a workspace may hold anything. With `one_pass`, each row of threads summarises a
+// head.
 extern "C" __global__ void vea_start_flow(const __grid_constant__ vea_launch launch,
                                           const __grid_constant__ vea_quantize_job job,
                                           const __grid_constant__ vea_flow flow) {
     vea::let_next_kernel_start();
-    if (const int head = blockIdx.x * blockDim.x + threadIdx.x; head < flow.heads)
+    const int head = blockIdx.x * blockDim.y + threadIdx.y, sequence = head / launch.kv_heads;
+    if (head < flow.heads && threadIdx.x == 0)
         *vea_count_of(&flow.progress, head) = 0;
-    if (blockIdx.x == 0 && threadIdx.x == 0)
+    if (head == 0 && threadIdx.x == 0)
         *launch.counter = *flow.tickets = 0;
+    if (job.one_pass && sequence < launch.sight.sequences)
+        vea::quantize::ChannelSummary(launch, job, sequence, head % launch.kv_heads, threadIdx.x,
+                                      job.channels)
+            .store(launch, job, head, threadIdx.x, true, true, job.summaries[head]);
 }
 
 #define KERNEL(type, is_bf16, runs) \

@@ -10,7 +10,7 @@
 
 namespace vea::quantize {
 
-constexpr int WORKER_THREADS = 128;
+constexpr int WORKER_THREADS = 128, PANEL_RUNS = VEA_FLOW_PANEL_CHANNELS / RUN;
 
 enum class Task { SURVEY, SUMMARISE, CODE, STOP };
 
@@ -75,7 +75,13 @@ template <bool Bf16, int Runs> struct Worker {
         return thread / 32 * 2 + key_in_group(thread % 32 / Runs) + key_in_group(r * ROWS_AT_ONCE);
     }
 
-    // Calls `visit(row, run)` for the thread's rows, in order.
+    // V lies in swizzled panels, so that eight keys' runs of the same channels are in different banks.
+    __device__ static Run &v_run(const Tile &tile, int key, int run) {
+        return const_cast<Run *>(
+            tile[0])[(run / PANEL_RUNS * ROWS + key) * PANEL_RUNS + (run ^ key) % PANEL_RUNS];
+    }
+
+    // Calls `visit(row, run)` for the thread's rows of K, which count from its first.
     template <typename Visit> __device__ void for_each_row(const Tile &tile, Visit visit) const {
 #pragma unroll 1
         for (int first = 0; first < ROWS; first += BATCH_KEYS) {
@@ -85,7 +91,7 @@ template <bool Bf16, int Runs> struct Worker {
                 runs[r] = tile[first + row(r)][run()];
 #pragma unroll
             for (int r = 0; r < BATCH; r++)
-                visit(first + row(r), runs[r]);
+                visit(first + key_in_group(r * ROWS_AT_ONCE), runs[r]);
         }
     }
 
@@ -124,7 +130,8 @@ template <bool Bf16, int Runs> struct Worker {
             for (int first = 0; first < ROWS; first += BATCH_KEYS) {
 #pragma unroll
                 for (int r = 0; r < BATCH; r++) {
-                    const Run own = tile[first + row(r)][run()];
+                    const Run own = Sums ? tile[first + row(r)][run()]
+                                         : (&v_run(tile, row(r), run()))[first * PANEL_RUNS];
                     if (!counts(first + row(r)))
                         continue;
                     own.widen_range(low, high);
@@ -198,26 +205,26 @@ template <bool Bf16, int Runs> struct Worker {
         const Channels mean(step.mean, run());
         Run least = Run::infinite(false), most = Run::infinite(true);
         for_each_row(tile, [&](int at, const Run &own) {
-            if (counts(at))
+            if (counts(row(0) + at))
                 own.widen_range(least, most);
         });
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < RUN; i++)
-            largest = fmaxf(largest, fmaxf(__fsub_rn(most[i], mean[i]), __fsub_rn(mean[i], least[i])));
+            largest = higher(largest, higher(__fsub_rn(most[i], mean[i]), __fsub_rn(mean[i], least[i])));
         largest = launch.k_scale.ways > 1 ? largest_in_warp(largest) : largest_in_worker(largest);
         const float factor = settle_k_scale(step, largest, thread / 32, thread % 32 == 0).factor;
 
         const int row_runs = Runs < 32 ? Runs : launch.padded_dim / RUN,
-                  rows = run() < row_runs ? step.rows : 0;
-        uint2 *codes = k_codes(step, 0) + run();
+                  rows = (run() < row_runs ? step.rows : 0) - row(0);
+        uint2 *codes = k_codes(step, row(0)) + run();
         for_each_row(tile, [&](int at, const Run &own) {
             float x[RUN];
 #pragma unroll
             for (int i = 0; i < RUN; i++)
                 x[i] = __fsub_rn(own[i], mean[i]);
             const uint2 words{to_i8x4<false>(x, factor), to_i8x4<false>(x + 4, factor)};
-            store_if(at < rows, codes + at * row_runs, counts(at) ? words : uint2{});
+            store_if(at < rows, codes + at * row_runs, counts(row(0) + at) ? words : uint2{});
         });
     }
 
@@ -240,7 +247,7 @@ template <bool Bf16, int Runs> struct Worker {
             change_row(x, step.factors, thread % 4, launch.head_dim, launch.q_recipe.rotate);
 #pragma unroll
             for (int i = 0; i < OWN_RUNS * RUN; i++)
-                largest = fmaxf(largest, fabsf(x[i / RUN][i % RUN]));
+                largest = higher(largest, fabsf(x[i / RUN][i % RUN]));
             const float factor =
                 settle_k_scale(step, largest_in_worker(counts ? largest : 0), way, thread == 0).factor;
             uint2 *codes = k_codes(step, own_row) + thread % 4;
@@ -255,73 +262,107 @@ template <bool Bf16, int Runs> struct Worker {
 
     // ---- V ----
 
-    template <typename Counts>
-    __device__ float v_tile_factor(const OwnStep &step, const Tile &tile, Counts counts) {
-        const Channels factor(step.factors, run());
-        Run most{};
-        float largest = 0;
-        for_each_row(tile, [&](int at, const Run &own) {
-            if (counts(at))
-                own.widen_magnitudes(most);
-        });
+    // A warp takes every fourth run, and turns it as it loads: a quad gets one channel, and each of its lanes
+    // two adjacent keys of every eight.
+    using Pairs = uint32_t[ROWS / 8];
+
+    __device__ void load_turned(const Tile &tile, int run, Pairs &pairs) const {
+        const uint32_t first = shared_address(&v_run(tile, thread % 32, run));
 #pragma unroll
-        for (int i = 0; i < RUN; i++)
-            largest = fmaxf(largest, __fmul_rn(fabsf(most[i]), factor[i]));
-        return settle_tile_scale(launch, step.flat_head, step.piece, largest_in_worker(largest), job.v_range,
-                                 thread == 0 && step.rows > 0);
+        for (int i = 0; i < ROWS / 8; i += 4)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
+                         : "r"(first + 8 * i * PANEL_RUNS * uint32_t{sizeof(Run)})
+                         : "memory");
     }
 
-    // A thread turns 16 keys of a run in its registers, and so stores 16 bytes of each channel.
-    template <bool ScalesTile, typename Counts>
-    __device__ void code_v(const OwnStep &step, const Tile &tile, Counts counts) {
-        const float tile_factor = ScalesTile ? v_tile_factor(step, tile, counts) : 1;
-        const int first_key = thread / 8 % 8 * 16;
+    __device__ static float largest_in(const Pairs &pairs) {
+        uint4 most{pairs[0], pairs[1], pairs[2], pairs[3]};
+#pragma unroll
+        for (int i = 4; i < ROWS / 8; i += 4)
+            most = larger_halves<Bf16>(most, {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]});
+        return largest_magnitude<Bf16>(most);
+    }
+
+    __device__ void clear_hidden_values(const OwnStep &step, const Tile &tile) const {
 #pragma unroll 1
-        for (int own_run = thread / 64 * 8 + thread % 8;
-             own_run < Runs && own_run * RUN < launch.padded_v_dim; own_run += 16) {
-            const Channels factor(step.factors, own_run);
-            uint32_t words[RUN][4];
+        for (int r = 0; r < Runs; r++)
+            if (!step.sound || !step.counts[row(r)])
+                v_run(tile, row(r), run()) = {};
+        sync();
+    }
+
+    // The codes pass through the place where the run lay, and so leave in whole cache lines.
+    __device__ void store_turned(const Tile &tile, int run, const Pairs &pairs, float factor, uint8_t *packed,
+                                 bool stores) const {
+        const int lane = thread % 32;
+        const auto place = [&](int channel, int group) {
+            return &v_run(tile, 8 * channel + (group ^ channel), run);
+        };
+        const auto word = [&](int group) {
+            const float2 a = Run::widen(pairs[2 * group]), b = Run::widen(pairs[2 * group + 1]);
+            return to_e4m3x4(__fmul_rn(a.x, factor), __fmul_rn(a.y, factor), __fmul_rn(b.x, factor),
+                             __fmul_rn(b.y, factor));
+        };
+        __syncwarp();
 #pragma unroll
-            for (int word = 0; word < 4; word++) {
-                Run keys[4];
+        for (int group = 0; group < 8; group += 4)
+            store_matrices(place(lane % 8, group + lane / 8),
+                           {word(group), word(group + 1), word(group + 2), word(group + 3)});
+        __syncwarp();
 #pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    const int key = first_key + 2 * word + key_in_group(j);
-                    keys[j] = counts(key) ? tile[key][own_run] : Run{};
-                }
+        for (int channel = 0; channel < RUN; channel += 4)
+            store_if(stores, reinterpret_cast<uint4 *>(packed + int64_t{channel} * launch.padded_keys),
+                     *reinterpret_cast<const uint4 *>(place(channel + lane / 8, lane % 8)));
+    }
+
+    __device__ void code_v(const OwnStep &step, const Tile &tile) {
+        constexpr int OWN_RUNS = Runs / 4;
+        constexpr bool HOLDS = Runs <= 16; // the tile in registers, since shared memory is the bottleneck
+        if (!step.all_count || !step.sound)
+            clear_hidden_values(step, tile);
+        const int thread = unhoisted(this->thread);
+        Pairs pairs[HOLDS ? OWN_RUNS : 1];
+        float factors[OWN_RUNS], largest = 0;
 #pragma unroll
-                for (int i = 0; i < RUN; i++) {
-                    const auto scaled = [&](int j) {
-                        const float x = __fmul_rn(keys[j][i], factor[i]);
-                        return ScalesTile ? __fmul_rn(x, tile_factor) : x;
-                    };
-                    words[i][word] = to_e4m3x4(scaled(0), scaled(1), scaled(2), scaled(3));
-                }
-            }
-            uint8_t *packed =
-                const_cast<uint8_t *>(launch.v) +
-                (int64_t{step.flat_head} * launch.padded_v_dim + own_run * RUN) * launch.padded_keys +
-                step.piece * ROWS + first_key;
-#pragma unroll
-            for (int i = 0; i < RUN; i++, packed += launch.padded_keys)
-                store_if(step.rows > 0, reinterpret_cast<uint4 *>(packed),
-                         std::is_empty_v<Counts> || step.sound
-                             ? uint4{words[i][0], words[i][1], words[i][2], words[i][3]}
-                             : uint4{});
+        for (int n = 0; n < OWN_RUNS; n++) {
+            factors[n] = step.sound ? step.factors[(thread / 32 + 4 * n) * RUN + thread % 32 / 4] : 0;
+            if (HOLDS || launch.v_tile_scale)
+                load_turned(tile, thread / 32 + 4 * n, pairs[HOLDS ? n : 0]);
+            if (launch.v_tile_scale)
+                largest = higher(largest, __fmul_rn(largest_in(pairs[HOLDS ? n : 0]), factors[n]));
         }
+        if (launch.v_tile_scale) {
+            const float tile_factor =
+                settle_tile_scale(launch, step.flat_head, step.piece, largest_in_worker(largest), job.v_range,
+                                  thread == 0 && step.rows > 0);
+#pragma unroll
+            for (float &factor : factors)
+                factor = for_tile(factor, tile_factor);
+        }
+        uint8_t *packed =
+            const_cast<uint8_t *>(launch.v) +
+            (int64_t{step.flat_head} * launch.padded_v_dim + thread / 32 * RUN + thread % 32 / 8) *
+                launch.padded_keys +
+            step.piece * ROWS + thread % 8 * 16;
+#pragma unroll
+        for (int n = 0; n < OWN_RUNS; n++, packed += int64_t{4 * RUN} * launch.padded_keys) {
+            const int run = thread / 32 + 4 * n;
+            if (!HOLDS)
+                load_turned(tile, run, pairs[0]);
+            store_turned(tile, run, pairs[HOLDS ? n : 0], factors[n], packed,
+                         step.rows > 0 && run * RUN < launch.padded_v_dim);
+        }
+        show_to_async_proxy();
     }
 
     __device__ void code(const OwnStep &step, const Tile &tile) {
-        if (CHANNELS <= VEA_FLOW_CHANGED_CHANNELS && !step.is_v && launch.q_recipe.factors)
-            return code_changed_k(step, tile);
-        with_test(step, step.sound, [&](auto counts) {
-            if (!step.is_v)
-                code_k(step, tile, counts);
-            else if (launch.v_tile_scale)
-                code_v<true>(step, tile, counts);
-            else
-                code_v<false>(step, tile, counts);
-        });
+        if (step.is_v)
+            code_v(step, tile);
+        else if (CHANNELS <= VEA_FLOW_CHANGED_CHANNELS && launch.q_recipe.factors)
+            code_changed_k(step, tile);
+        else
+            with_test(step, step.sound, [&](auto counts) { code_k(step, tile, counts); });
     }
 };
 

@@ -55,21 +55,18 @@ template <bool Bf16> struct alignas(16) PackedRun {
                     : (*this)[channel];
     }
 
+    __device__ static float2 widen(uint32_t pair) {
+        return Bf16 ? from_bf16x2(pair) : from_f16x2(pair);
+    }
+
     __device__ float operator[](int channel) const {
-        const float2 pair = Bf16 ? from_bf16x2(words[channel / 2]) : from_f16x2(words[channel / 2]);
+        const float2 pair = widen(words[channel / 2]);
         return channel % 2 ? pair.y : pair.x;
     }
 
     __device__ static PackedRun infinite(bool negative) {
         const uint32_t word = (Bf16 ? 0x7f807f80 : 0x7c007c00) | (negative ? 0x80008000 : 0);
         return {word, word, word, word};
-    }
-
-    // The signs of `most` mean nothing.
-    __device__ void widen_magnitudes(PackedRun &most) const {
-#pragma unroll
-        for (int i = 0; i < RUN / 2; i++)
-            most.words[i] = larger_halves<Bf16>(most.words[i], words[i]);
     }
 
     __device__ void widen_range(PackedRun &low, PackedRun &high) const {

@@ -63,7 +63,7 @@ __device__ float strongest(float power) {
     if (thread_index() == 0)
         largest = 0;
     __syncthreads();
-    const uint32_t in_warp = __reduce_max_sync(ALL_LANES, __float_as_uint(power) & INT32_MAX);
+    const uint32_t in_warp = __float_as_uint(largest_in_warp(power));
     if (thread_index() % 32 == 0)
         atomicMax(&largest, in_warp);
     __syncthreads();

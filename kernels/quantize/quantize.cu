@@ -50,7 +50,7 @@ __device__ void keys_and_values(const vea_launch &launch, const vea_quantize_job
             visit(head, is_v, piece);
         }
     };
-    if (!job.is_surveyed)
+    if (job.surveys_itself)
         for_each_piece(CHUNK, [&](const Head &head, bool is_v, int chunk) {
             survey_chunk<Run>(launch, job, head, is_v, chunk);
         });

@@ -1,4 +1,4 @@
-// From the statistics of a head's chunks to its means, scales and factors.
+// From the statistics of a head's chunks, or from a sample of its keys, to its means, scales and factors.
 #pragma once
 
 #include "quantize/head.cuh"
@@ -62,13 +62,68 @@ struct ChannelSummary {
         const Head k(launch, job, K, sequence, kv_head), v(launch, job, V, sequence, kv_head);
         const bool is_wide = job.code_type != 0;
         const Census keys = k.census(0);
-        first_v = is_wide && keys.count ? v.value(keys.first, channel) : 0;
+        first_v = keeps_first(job) && keys.count ? v.value(keys.first, channel) : 0;
         balance = job.balance && channel < k.channels
                       ? job.balance[(int64_t{sequence} * launch.kv_heads + kv_head) * k.channels + channel]
                       : 1;
+        const bool averages_k = job.smooth_k && !is_wide;
+        Statistics of_k, of_v;
+        int count = keys.count;
+        if (!job.one_pass)
+            add_chunks(launch, job, k, channel, channels, of_k, of_v);
+        if (job.one_pass && count && averages_k)
+            count = add_samples(k, keys, channel, of_k);
+        if (job.one_pass && count && job.smooth_v)
+            count = add_samples(v, keys, channel, of_v);
+        k_mean = is_wide               ? (job.k_mean ? centre_of(k, keys, channel) : 0)
+                 : averages_k && count ? __fdiv_rn(of_k.sum, count)
+                                       : 0;
+        v_mean = job.smooth_v && count ? __fdiv_rn(of_v.sum, count) : 0;
+        v_top = full_scale(of_v.reach(v_mean), 1);
+        const float headroom = launch.q_recipe.factors ? ROTATION_HEADROOM : 1;
+        is_finite =
+            job.one_pass || // then the tiles' scales tell
+            (isfinite(v_top) && isfinite(__fmul_rn(__fmul_rn(job.k_clip, of_k.reach(k_mean)), headroom)));
+    }
+
+    // `sound` says that all the head's channels are finite. If `publishes`, it also writes what later kernels
+    // need; `index` is the head's, by sequence.
+    __device__ void store(const vea_launch &launch, const vea_quantize_job &job, int64_t index, int channel,
+                          bool sound, bool publishes, vea_head_summary &summary) const {
+        const bool in_v = channel < launch.v_dim;
+        const float least = job.one_pass ? 1 : __fdiv_rn(v_top, job.v_range);
+        const float scale = keeps_first(job) ? scale_that_keeps(__fsub_rn(first_v, v_mean), least) : least;
+        const float turn = launch.q_recipe.rotate ? vea_rotation_factor(launch.head_dim, channel) : 1;
+        if (channel == 0)
+            summary.sound = sound;
+        summary.means[0][channel] = sound ? k_mean : 0;
+        summary.means[1][channel] = sound ? v_mean : 0;
+        if (launch.q_recipe.factors)
+            summary.factors[0][channel] = __fdiv_rn(turn, balance);
+        summary.factors[1][channel] = !in_v              ? 0
+                                      : keeps_first(job) ? __frcp_rn(scale)
+                                                         : __fdiv_rn(job.v_range, v_top);
+
+        const auto publish = [&](const float *vector, int count, float value) {
+            if (publishes && vector && channel < count)
+                const_cast<float *>(vector)[index * count + channel] = value;
+        };
+        publish(launch.v_scale, launch.v_dim, sound ? scale : not_a_number());
+        publish(launch.v_mean, launch.v_dim, sound ? v_mean : 0);
+        publish(job.k_mean, launch.padded_dim, sound ? k_mean : 0);
+        publish(launch.q_recipe.factors, launch.padded_dim, __fmul_rn(turn, balance));
+    }
+
+  private:
+    __device__ static bool keeps_first(const vea_quantize_job &job) {
+        return job.code_type != 0 || job.one_pass;
+    }
+
+    __device__ static void add_chunks(const vea_launch &launch, const vea_quantize_job &job, const Head &k,
+                                      int channel, int channels, Statistics &of_k, Statistics &of_v) {
+        constexpr int AT_ONCE = 8; // chunks whose loads are in flight together
         const vea_channel_statistics *chunks =
             statistics_of(job, k.flat_head, first_chunk_of(launch, k), false) + channel;
-        Statistics of_k, of_v;
 #pragma unroll 1
         for (int left = (k.extent + CHUNK - 1) / CHUNK; left > 0;
              left -= AT_ONCE, chunks += 2 * AT_ONCE * channels) {
@@ -84,44 +139,33 @@ struct ChannelSummary {
         }
         if (job.keeps_qk)
             of_k = {};
-        k_mean = is_wide                      ? (job.k_mean ? centre_of(k, keys, channel) : 0)
-                 : job.smooth_k && keys.count ? __fdiv_rn(of_k.sum, keys.count)
-                                              : 0;
-        v_mean = job.smooth_v && keys.count ? __fdiv_rn(of_v.sum, keys.count) : 0;
-        v_top = full_scale(of_v.reach(v_mean), 1);
-        const float headroom = launch.q_recipe.factors ? ROTATION_HEADROOM : 1;
-        is_finite =
-            isfinite(v_top) && isfinite(__fmul_rn(__fmul_rn(job.k_clip, of_k.reach(k_mean)), headroom));
     }
 
-    // `sound` says that all the head's channels are finite. If `publishes`, it also writes what later kernels
-    // need; `index` is the head's, by sequence.
-    __device__ void store(const vea_launch &launch, const vea_quantize_job &job, int64_t index, int channel,
-                          bool sound, bool publishes, vea_head_summary &summary) const {
-        const bool is_wide = job.code_type != 0, in_v = channel < launch.v_dim;
-        const float least = __fdiv_rn(v_top, job.v_range);
-        const float scale = is_wide ? scale_that_keeps(__fsub_rn(first_v, v_mean), least) : least;
-        const float turn = launch.q_recipe.rotate ? vea_rotation_factor(launch.head_dim, channel) : 1;
-        if (channel == 0)
-            summary.sound = sound;
-        summary.means[0][channel] = sound ? k_mean : 0;
-        summary.means[1][channel] = sound ? v_mean : 0;
-        if (launch.q_recipe.factors)
-            summary.factors[0][channel] = __fdiv_rn(turn, balance);
-        summary.factors[1][channel] = !in_v ? 0 : is_wide ? __frcp_rn(scale) : __fdiv_rn(job.v_range, v_top);
-
-        const auto publish = [&](const float *vector, int count, float value) {
-            if (publishes && vector && channel < count)
-                const_cast<float *>(vector)[index * count + channel] = value;
+    // Gives the count of those that are live. A lane finds one sample's place, and all the loads go together.
+    __device__ static int add_samples(const Head &head, Census keys, int channel, Statistics &statistics) {
+        static_assert(VEA_MEAN_SAMPLES == 32);
+        const int own = vea_sampled_key({keys.first, keys.end}, thread_index() % 32);
+        const uint32_t counted = __ballot_sync(ALL_LANES, head.counts(own));
+        const int64_t first = head.offset + min(channel, head.channels - 1) * head.source.stride[3];
+        const auto add_all = [&](auto *data, auto widen) {
+            uint32_t bits[VEA_MEAN_SAMPLES];
+#pragma unroll
+            for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
+                bits[i] = __ldg(data + first + __shfl_sync(ALL_LANES, own, i) * head.source.stride[2]);
+#pragma unroll
+            for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
+                if (counted >> i & 1 && channel < head.channels)
+                    statistics.sum = __fadd_rn(statistics.sum, widen(bits[i]));
         };
-        publish(launch.v_scale, launch.v_dim, sound ? scale : not_a_number());
-        publish(launch.v_mean, launch.v_dim, sound ? v_mean : 0);
-        publish(job.k_mean, launch.padded_dim, sound ? k_mean : 0);
-        publish(launch.q_recipe.factors, launch.padded_dim, __fmul_rn(turn, balance));
+        if (head.source.type == VEA_FLOATS_F32)
+            add_all(static_cast<const uint32_t *>(head.source.data),
+                    [](uint32_t bits) { return __uint_as_float(bits); });
+        else
+            add_all(static_cast<const uint16_t *>(head.source.data), [&](uint32_t bits) {
+                return head.source.type == VEA_FLOATS_F16 ? from_f16x2(bits).x : from_bf16x2(bits).x;
+            });
+        return __popc(counted);
     }
-
-  private:
-    static constexpr int AT_ONCE = 8; // chunks whose loads are in flight together
 };
 
 } // namespace vea::quantize

@@ -2,6 +2,8 @@
 // tile.
 #pragma once
 
+#include <float.h>
+
 #include "quantize/head.cuh"
 
 namespace vea::quantize {
@@ -9,12 +11,16 @@ namespace vea::quantize {
 // The largest power of two that keeps a tile's values within the range. `stores` keeps its inverse.
 __device__ __forceinline__ float settle_tile_scale(const vea_launch &launch, int flat_head, int piece,
                                                    float largest, float range, bool stores) {
-    constexpr int DEEPEST_SCALE = 40;
-    const int exponent = vea_clamp((__float_as_int(range) - __float_as_int(largest)) >> 23, 0, DEEPEST_SCALE);
+    const int exponent = vea_v_tile_octaves(__float_as_uint(largest), __float_as_uint(range));
     if (stores)
-        const_cast<float *>(launch.v_tile_scale)[int64_t{flat_head} * launch.k_scale.count + piece] =
-            __int_as_float((127 - exponent) << 23);
+        *const_cast<float *>(vea_v_tile_scale_at(&launch, flat_head, piece)) =
+            isfinite(largest) ? __int_as_float((127 - exponent) << 23) : not_a_number();
     return __int_as_float((127 + exponent) << 23);
+}
+
+// A channel's factor with its tile's.
+__device__ __forceinline__ float for_tile(float factor, float tile_factor) {
+    return fminf(__fmul_rn(factor, tile_factor), FLT_MAX);
 }
 
 struct ValueTile {
@@ -83,26 +89,27 @@ struct ValueTile {
 template <typename Run>
 __device__ __forceinline__ void code_values(const vea_launch &launch, const vea_quantize_job &job,
                                             const Head &head, int first_key, bool sound, const Channels &mean,
-                                            const Channels &factor) {
+                                            Channels factor) {
     const ValueTile tile{launch, head, first_key};
     Run runs[THREAD_ROWS];
     const uint32_t fetched =
         head.fetch(runs, first_key + tile.own_key(), [](int r) { return ValueTile::key_step(r); });
     const uint32_t valid = sound ? fetched : 0;
     const auto scaled = [&](float x, int i) { return __fmul_rn(__fsub_rn(x, mean[i]), factor[i]); };
-    float tile_factor = 1;
     if (launch.v_tile_scale) {
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < THREAD_ROWS * RUN; i++)
             if (valid >> i / RUN & 1)
-                largest = fmaxf(largest, fabsf(scaled(runs[i / RUN][i % RUN], i % RUN)));
-        tile_factor = tile.factor(largest, job.v_range);
+                largest = higher(largest, fabsf(scaled(runs[i / RUN][i % RUN], i % RUN)));
+        const float tile_factor = tile.factor(largest, job.v_range);
+#pragma unroll
+        for (float &own : factor.values)
+            own = for_tile(own, tile_factor);
     }
     __syncthreads(); // the last tile has left
-    tile.turn(room<ValueTile::Turned>(), [&](int r, int i) {
-        return valid >> r & 1 ? __fmul_rn(scaled(runs[r].again(i), i), tile_factor) : 0;
-    });
+    tile.turn(room<ValueTile::Turned>(),
+              [&](int r, int i) { return valid >> r & 1 ? scaled(runs[r].again(i), i) : 0; });
     tile.store(room<ValueTile::Turned>(), sound);
 }
 

@@ -97,7 +97,7 @@ class Inputs(Sized):
 class QuantizeOptions(Sized):
     _fields_ = (
         *_each(c_double, "v_range", "q_clip", "k_clip"),
-        *_each(c_bool, "smooth_k", "smooth_v", "smooth_q", "balance", "rotate"),
+        *_each(c_bool, "smooth_k", "smooth_v", "smooth_q", "balance", "rotate", "one_pass"),
         *_each(c_int, "granularity", "q_granularity"),
         ("per_row_if", Tensor),
     )

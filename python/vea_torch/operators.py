@@ -22,7 +22,7 @@ SCHEMA = """(
     Tensor? mask, Tensor? bias, Tensor? block_mask, Tensor? sinks,
     str? variant, int? splits, ScalarType? out_dtype, Tensor? kept,
     float? v_range, float? q_clip, float? k_clip, bool? smooth_k, bool? smooth_v,
-    str? granularity, str? q_granularity, bool? balance, bool? rotate, bool? smooth_q
+    str? granularity, str? q_granularity, bool? balance, bool? rotate, bool? smooth_q, bool? one_pass
 ) -> (Tensor, Tensor)"""
 AUTO_SPLITS = -1
 

@@ -22,6 +22,7 @@ class Quantizer(NamedTuple):
     balance: bool | None = None
     rotate: bool | None = None
     smooth_q: bool | None = None
+    one_pass: bool | None = None
 
 
 DEFAULTS = Quantizer()

@@ -81,7 +81,7 @@ describe("run:diagnose names the cause of", function()
             local found = finding(run, "v_underflow")
             assert.is_true(found.rows[2] <= first_large and found.rel_l1 > 0.3)
             assert.is_nil(found.remedy:find("v_range", 1, true))
-            assert.matches(length == 512 and "hopper_qk16" or "no setting that was tried", found.remedy)
+            assert.matches(length == 512 and "one_pass = true" or "no setting that was tried", found.remedy)
             assert.matches("the total hides that rows", run:error_budget().note)
         end
     end)
@@ -146,6 +146,7 @@ describe("on seeded hostile inputs", function()
         { variant = "hopper" },
         { variant = "hopper", smooth_v = true, smooth_k = false },
         { variant = "hopper", balance = true, rotate = true, smooth_q = true },
+        { variant = "hopper", one_pass = true },
         { variant = "hopper", v_range = 900, k_clip = 0.5 },
         { variant = "hopper_qk16" },
         { variant = "hopper_qk16", smooth_v = true, out_dtype = "f16" },

@@ -22,7 +22,8 @@ local function drawn(seed)
     local problem =
         vea.generate(options.merge(given, { kind = "normal", head_dim = math.max(given.head_dim, 16) }))
     problem = problem:with { q = problem.q + 0.5, k = problem.k + 2, v = problem.v + 1 }
-    return problem, options.merge(SETTINGS[seed % #SETTINGS + 1], { device = "cpu", out_dtype = "f32" })
+    local common = { device = "cpu", out_dtype = "f32", one_pass = seed % 5 == 0 or nil }
+    return problem, options.merge(SETTINGS[seed % #SETTINGS + 1], common)
 end
 
 local function last_head(run)

@@ -186,6 +186,29 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
             end
         end)
 
+        it("cuts the jobs of the last wave in two or three", function()
+            needs.gpu(variant)
+            local multiprocessors = require("vea.attention.variants").gpus()[1].multiprocessors
+            for _, shape in ipairs { { 8, 192, 64 }, { 58, 150, 64 }, { 5, 70, 128 }, { 9, 128, 256 } } do
+                local rest, queries, head_dim = unpack(shape)
+                local sizes = { heads = multiprocessors + rest, q_len = queries, head_dim = head_dim }
+                local problem = vea.generate(with(sizes, { kv_len = 140, dtype = "bf16" }))
+                expect_same_call(problem, { quantizer = { one_pass = true } })
+            end
+        end)
+
+        it("follows tiles of V whose sizes lie far apart", function()
+            needs.gpu(variant)
+            local problem = vea.generate { q_len = 640, kv_len = 640, window = { 200, 0 }, dtype = "bf16" }
+            for tile, size in ipairs { 1e-25, 1e20, 0, 1e-3, 1 } do
+                local values = problem.v:slice(2, 128 * (tile - 1), 128 * tile)
+                values:copy(values * size)
+            end
+            for splits = 1, 2 do
+                expect_same_call(problem, { quantizer = { one_pass = true }, splits = splits })
+            end
+        end)
+
         it("gives the same bits from K and V that were kept", function()
             needs.gpu(variant)
             for _, dtype in ipairs { "bf16", "f32" } do
@@ -198,7 +221,7 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                     kv_lens = { 700, 300 },
                     dtype = dtype,
                 }
-                local quantizer = { rotate = variant == "hopper" or nil }
+                local quantizer = { rotate = variant == "hopper" or nil, one_pass = dtype == "bf16" }
                 local want = stream.attend(variant, problem, { quantizer = quantizer })
                 bits.expect_same(
                     expect_same_call(problem, { quantizer = quantizer, keeps_kv = true }),
@@ -210,14 +233,20 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
 
         it("makes NaN of the rows that a NaN affects, as its model does", function()
             needs.gpu(variant)
-            for _, name in ipairs { "q", "k", "v" } do
+            -- Key 0 is one of those that give a mean.
+            for _, case in ipairs { { "q", 150 }, { "k", 150 }, { "k", 151 }, { "k", 0 }, { "v", 150 } } do
+                local name, key = unpack(case)
                 local problem =
                     vea.generate { heads = 2, q_len = 200, kv_len = 200, causal = true, dtype = "bf16" }
-                problem[name]:set(0, 1, 150, 3, 0 / 0)
-                local out = expect_same_call(problem, {})
-                assert.is_true(
-                    out:get(0, 1, 150, 0) ~= out:get(0, 1, 150, 0) and out:select(1, 0):abs():max() < 9
-                )
+                problem[name]:set(0, 1, key, 3, 0 / 0)
+                for _, one_pass in ipairs { false, true } do
+                    local rotate = variant == "hopper" and key == 151
+                    local out =
+                        expect_same_call(problem, { quantizer = { one_pass = one_pass, rotate = rotate } })
+                    assert.is_true(
+                        out:get(0, 1, key, 0) ~= out:get(0, 1, key, 0) and out:select(1, 0):abs():max() < 9
+                    )
+                end
             end
         end)
 

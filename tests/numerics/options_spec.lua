@@ -39,7 +39,8 @@ describe("the quantizer's options", function()
 
     it("are listed only where they are on, and make a saved run one of version 2", function()
         local path = scratch.file "run.safetensors"
-        for name, value in pairs { balance = true, rotate = true, smooth_q = true, q_granularity = "row" } do
+        local all = { balance = true, rotate = true, smooth_q = true, one_pass = true, q_granularity = "row" }
+        for name, value in pairs(all) do
             assert.equal(value, attend(plain, { [name] = value }):save(path).options[name])
             assert.matches(name, select(2, vea.load(path)).requires)
             assert.equal(value, vea.load_run(path).options[name])

@@ -146,6 +146,7 @@ function M.newer_options(draw, variant)
         settings[name] = draw { true, false }
     end
     settings.q_granularity = variant == "hopper" and draw { false, "row", "row", "block" } or nil
+    settings.one_pass = draw { true, false }
     return settings
 end
 

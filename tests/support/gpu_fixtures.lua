@@ -54,6 +54,14 @@ local CASES = {
         capture = { rows = { 7, 11 } },
     },
     {
+        name = "one-pass",
+        variants = { "hopper" },
+        problem = { kind = "outliers", q_len = 20, kv_len = 300, head_dim = 24 },
+        quantize = { one_pass = true, smooth_v = true },
+        capture = { rows = { 7, 10 } },
+        keeps_problem = true,
+    },
+    {
         name = "steep", -- tiles far under a row's best, and biases that must round down
         variants = { "hopper" },
         problem = { kind = "peaked", q_len = 48, kv_len = 700, head_dim = 16, scale = 40 },

@@ -19,7 +19,8 @@ def assert_close_to_pytorch(tensors, variant=None, **arguments):
 
 RELEASED_OPTIONS = dict(v_range=2, q_clip=0.9, k_clip=1.1, smooth_k=False, smooth_v=True, granularity="warp")
 TUNED = {
-    "hopper": RELEASED_OPTIONS | dict(q_granularity="row", balance=True, rotate=True, smooth_q=True),
+    "hopper": RELEASED_OPTIONS
+    | dict(q_granularity="row", balance=True, rotate=True, smooth_q=True, one_pass=True),
     "hopper_qk16": dict(v_range=100),
 }
 

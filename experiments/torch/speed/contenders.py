@@ -94,6 +94,7 @@ class _Kernel:
 
 def known() -> dict[str, Contender]:
     plain, evened = vea_torch.Quantizer(), vea_torch.Quantizer(balance=True, rotate=True)
+    in_one_pass = vea_torch.Quantizer(one_pass=True)
     contenders = {
         "cudnn": Contender("cuDNN bf16", partial(_pytorch, SDPBackend.CUDNN_ATTENTION)),
         "flash": Contender("PyTorch's FlashAttention", partial(_pytorch, SDPBackend.FLASH_ATTENTION)),
@@ -105,6 +106,7 @@ def known() -> dict[str, Contender]:
     }
     ours = {
         "hopper+br": Contender("hopper with balance and rotate", partial(_whole, "hopper", evened)),
+        "hopper+one": Contender("hopper in one pass", partial(_whole, "hopper", in_one_pass)),
         "auto": Contender("auto", partial(_whole, "auto", plain)),
     }
     for variant in vea_torch.variants():
@@ -117,5 +119,5 @@ def known() -> dict[str, Contender]:
 
 
 PEERS = ["fa3", "fa3-fp8", "cudnn-fp8", "sage"]
-OURS = ["hopper", "hopper:kernel", "hopper_qk16", "hopper_qk16:kernel", "hopper+br", "auto"]
+OURS = ["hopper", "hopper+one", "hopper:kernel", "hopper_qk16", "hopper_qk16:kernel", "hopper+br", "auto"]
 DEFAULT = [*BASELINES, *PEERS, *OURS]

@@ -115,7 +115,7 @@ end
 
 --- Inputs from tensors that are already quantized.
 --- `q` and `k` are i8, `v` is e4m3, and `q_scale`, `k_scale` and `v_scale` are f32.
---- For "hopper_qk16", `q` and `k` are f16 or bf16, and `v_tile_scale` has a factor for each tile of V.
+--- For "hopper_qk16", `q` and `k` are f16 or bf16. `v_tile_scale` has a factor for each tile of V.
 --- `layout`, `causal`, `scale` and the fields that hide keys or change logits are as in `vea.problem`.
 --- `v_packed = true` takes V as the tensor cores read it.
 --- `v_mean`, `lse_offset` and `key_offset` undo smoothing.
@@ -185,6 +185,7 @@ end
 function M.features(inputs)
     return options.names {
         balance = inputs.balance,
+        one_pass = inputs.q.dtype == "i8" and inputs.v_tile_scale or nil,
         q_granularity = inputs.q_granularity,
         rotate = inputs.rotated or nil,
         smooth_q = inputs.key_offset or inputs.q_mean,

@@ -79,6 +79,7 @@ end
 --- `q_granularity`: the same for Q alone, or "row".
 --- `balance`: even out each channel's size in Q and in K. `rotate`: mix the channels of both.
 --- `smooth_q`: subtract Q's mean, which comes back as a bias for each key.
+--- `one_pass`: read K and V once. Their means come from a sample, and V has a scale for each tile.
 ---@param variant? string by default, the one that `vea.attention` takes
 ---@param given? table<string, any>
 ---@return vea.Inputs

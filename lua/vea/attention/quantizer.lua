@@ -21,10 +21,11 @@ M.schema = {
     smooth_q = SWITCH,
     balance = SWITCH,
     rotate = SWITCH,
+    one_pass = SWITCH,
 }
 
---- The options that only some variants take. Settings list them only where they are on.
-M.features = { "balance", "q_granularity", "rotate", "smooth_q" }
+--- The options that only some variants take. Settings list them only where they are on, or were.
+M.features = { "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
 --- A variant's defaults with checked options over them, as a vea_quantize_options_v2 and as a table.
 ---@param handle any a vea_variant
@@ -33,6 +34,7 @@ M.features = { "balance", "q_granularity", "rotate", "smooth_q" }
 function M.settle(handle, changes)
     local struct = core.sized("vea_quantize_options_v2")
     core.call("vea_variant_defaults", handle, struct)
+    local defaults = options.pick(struct, M.schema)
     for name, value in pairs(changes) do
         struct[name] = M.schema[name].one_of and fields.granularity_code(value) or value
     end
@@ -40,7 +42,9 @@ function M.settle(handle, changes)
     settings.granularity = fields.granularity_name(struct.granularity)
     settings.q_granularity = fields.granularity_name(struct.q_granularity)
     for _, name in ipairs(M.features) do
-        settings[name] = settings[name] or nil
+        if not settings[name] and defaults[name] ~= true then
+            settings[name] = nil
+        end
     end
     return struct, settings
 end

@@ -41,6 +41,7 @@ function M.grouped(inputs, name, field)
     if not groups then
         errors.raise("these inputs do not say which rows share a scale: give vea.inputs %s_block", name)
     end
+    groups = field == "v_tile_scale" and { span = groups.span, ways = 1, run = 1 } or groups
     local places, count = places_of(inputs, name, groups)
     if inputs[field]:numel() ~= batch * heads * count then
         local message = "vea.inputs: with blocks of %d rows, %s must have %d x %d x %d scales, not %d"

@@ -12,7 +12,7 @@ local HEADER =
     { "problem", "variant", "rel_l1", "kernel us", "spread", "TOPS", "quantized us", "spread", "TOPS" }
 local CHECKED_ROWS, WORST_RIGHT_ERROR = 128, 0.5
 local SHARE, LENGTH = { type = "number", min = 0, max = 1 }, { type = "integer", min = 1 }
-local QUANTIZER = { q_granularity = true, balance = true, rotate = true, smooth_q = true }
+local QUANTIZER = { q_granularity = true, balance = true, rotate = true, smooth_q = true, one_pass = true }
 
 ---@param word string
 ---@return integer[]?, string?
@@ -62,7 +62,7 @@ function M.configure(parser)
     parser
         :option("--q-granularity", "Which queries share a scale.")
         :choices { "block", "warp", "thread", "row" }
-    for _, name in ipairs { "balance", "rotate", "smooth_q" } do
+    for _, name in ipairs { "balance", "rotate", "smooth_q", "one_pass" } do
         parser:flag(flag_of(name), ("Quantize with %s = true."):format(name))
     end
     parser:option("--out-dtype", "The dtype of the result."):choices { "bf16", "f16", "f32" }

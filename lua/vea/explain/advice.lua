@@ -28,7 +28,7 @@ local CAUSES = {
     cancellation = "the terms of each sum cancel, so three fraction bits do not suffice (cancellation)",
 }
 
---- The cheapest of the remedies whose `field` is at most `limit`, and of those the one with the least.
+--- The cheapest of the remedies whose `field` is at most `limit`: a default if one will do, or else the best.
 ---@param remedies vea.Remedy[]
 ---@param field "rel_l1"|"score"
 ---@param limit number
@@ -36,8 +36,8 @@ local CAUSES = {
 local function cheapest(remedies, field, limit)
     local chosen, least = nil, { math.huge }
     for _, remedy in ipairs(remedies) do
-        local rank = { remedy.cost, severity(remedy[field]) }
-        if rank[2] <= limit and search.is_before(rank, least) then
+        local rank = { remedy.cost, remedy.restores and 0 or 1, severity(remedy[field]) }
+        if rank[3] <= limit and search.is_before(rank, least) then
             chosen, least = remedy, rank
         end
     end
@@ -92,10 +92,11 @@ function M.for_finding(remedies, stretch, where)
             words,
             LEAVE_IT
         )
-    elseif cheaper and cheaper.cost < best.cost then
-        words = ("%s; %s costs less, and gives %s"):format(
+    elseif cheaper and (cheaper.cost < best.cost or cheaper.restores and not best.restores) then
+        words = ("%s; %s %s, and gives %s"):format(
             words,
             trials.show(cheaper.changes),
+            cheaper.cost < best.cost and "costs less" or "is the default",
             percent(cheaper.rel_l1)
         )
     end

@@ -17,6 +17,7 @@ local variants = require "vea.attention.variants"
 ---@field rel_l1 number of the head, with them
 ---@field score number the lowest bound that the head and all its runs of rows then meet
 ---@field cost number about how long a call then takes, where `hopper` takes 1
+---@field restores boolean whether it only puts settings back at their defaults
 local Remedy = { __name = "remedy" }
 
 local M = {}
@@ -146,6 +147,18 @@ function M.worst_stretch(out, truth, first_row, as_one_call)
     return shown, stretches.score(worst)
 end
 
+---@param variant vea.Variant
+---@param changes table<string, any>
+---@return boolean
+local function restores(variant, changes)
+    for name, value in pairs(changes) do
+        if value ~= (variant.defaults[name] or false) then
+            return false
+        end
+    end
+    return true
+end
+
 --- Tries each change on one head, and gives those that the variant takes, with the least error first.
 ---@param run vea.Run
 ---@param place vea.HeadRows
@@ -166,6 +179,7 @@ function M.remedies(run, place, truth, focus)
                 rel_l1 = compare(focused(out), focused(truth)).rel_l1,
                 score = select(2, M.worst_stretch(out, truth, 0)),
                 cost = arithmetics.cost(changes.variant or assert(variant).name, settings_with(run, changes)),
+                restores = restores(assert(variant), changes),
             }
             local at = #remedies + 1
             while
