@@ -42,13 +42,12 @@ static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *j
         return 0;
     if (!is_followed || rows_a_head < (launch->q_recipe.factors ? 2048 : 256))
         return multiprocessors;
-    if (is_light && keys <= 65536)
-        return multiprocessors / 3;
-    if (heads < 20)
+    const bool is_soon_done = is_light && keys <= 65536;
+    if (heads < 20 && !is_soon_done)
         return multiprocessors;
-    if (is_light && rows_a_head >= 1024)
+    if (is_light && !is_soon_done && (job->keeps_qk || rows_a_head >= 1024))
         return multiprocessors * 2 / (job->keeps_qk ? 11 : 8);
-    return multiprocessors * 2 / 5;
+    return multiprocessors * 2 / (launch->q_recipe.factors ? 5 : 6);
 }
 
 vea_status vea_choose_flow(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
