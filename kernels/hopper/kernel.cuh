@@ -19,7 +19,7 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
     constexpr uint32_t ONES = 0x38383838;
     constexpr int ONES_WORDS = 8 * TILE_KEYS / 4;
     if (threadIdx.x == 0) {
-        shared.stage_ring.init(1, CONSUMER_THREADS);
+        shared.stage_ring.init(32, CONSUMER_THREADS);
         shared.job_ring.init(32, CONSUMER_THREADS + (S::BUILD == Build::PLAIN ? 64 : 96));
         for (auto &ring : shared.q_rings)
             ring.init(1, 128);

@@ -80,7 +80,6 @@ __device__ __forceinline__ void change_v_units(Shared<S> &shared, int slot, Plac
         const float factor = vea_follow_v_unit(&unit, tile_scale);
         shared.v_changes[slot][lane()] = {factor, unit.size};
     }
-    __syncwarp();
 }
 
 // Each lane looks up one of 32 tiles, and sends it off when its turn comes.
@@ -109,8 +108,7 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
                 __syncwarp();
                 if (launch.v_tile_scale)
                     change_v_units(shared, at.slot, place, __shfl_sync(ALL_LANES, v_scale, __ffs(left) - 1));
-                if (lane() == 0)
-                    shared.stage_ring.full[at.slot].arrive();
+                shared.stage_ring.full[at.slot].arrive();
                 if (--early_steps == 0)
                     shared.nearly_sent[job_at.slot].arrive();
             }

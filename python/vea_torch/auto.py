@@ -14,7 +14,7 @@ NAME, VARIANT = "auto", "hopper_qk16"
 LEAST_QUERIES = 65_536  # in all heads: two or three jobs for each multiprocessor
 # The costs that do not grow with the scores: a job's start is spread over its keys, and the pass over V over
 # the query rows that share it.
-KEYS_FOR_START, ROWS_FOR_V, MOST_OVERHEAD = 1024, 4096, 2.25
+KEYS_FOR_START, ROWS_FOR_V, MOST_OVERHEAD = 1024, 2560, 2.25
 PADDED_HEAD_SIZES = range(129, 256)  # which are computed as 256
 
 ON_CPU = "auto: the tensors are not on a GPU"

@@ -251,7 +251,7 @@ def test_autos_rule_takes_long_rows_and_leaves_decoding():
     assert reason(1, 32, 8, 8192, 8192, causal=True) is None
     assert reason(1, 12, 12, 32760, 32760) is None
     assert reason(1, 32, 8, 512, 512, causal=True) == auto.LITTLE_WORK
-    assert reason(16, 16, 16, 2048, 2048) == auto.FEW_ROWS
+    assert reason(16, 16, 16, 2048, 2048) is None and reason(16, 16, 16, 1024, 1024) == auto.FEW_ROWS
     assert reason(32, 32, 8, 1, 8192) == reason(1, 1, 1, 16384, 16384) == auto.LITTLE_WORK
     assert reason(2, 16, 16, 4096, 4096) is None and reason(2, 16, 16, 4096, 4096, size=192) == auto.PADDED
     assert reason(64, 16, 16, 16384, 77) == auto.FEW_KEYS
