@@ -25,7 +25,7 @@ local PLANNED = { "hopper", "hopper_qk16" }
 --- These are tried beside any variant, with their neighbours. `reference` gives the bits of `pipelined`.
 local RIVALS = { "hopper", "pipelined" }
 
-local SWITCHES = { "smooth_k", "smooth_v", "balance", "rotate", "smooth_q" }
+local SWITCHES = { "smooth_k", "smooth_v", "balance", "rotate", "smooth_q", "one_pass" }
 
 --- Strings and numbers in JSON are also Lua and Python.
 ---@param given table<string, any>
