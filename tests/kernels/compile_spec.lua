@@ -128,6 +128,22 @@ describe("vea.kernel", function()
         assert.matches(table.concat(wanted, "[^\n]*\nfalse[^\n]*"), result.stdout, 1, false, result.stderr)
     end)
 
+    it("scales V by the quantizer's tiles for a kernel whose own are shorter", function()
+        local folder, run = workplace()
+        files.write_atomic(
+            folder .. "/k.cu",
+            '#include "contract.h"\nextern "C" __global__ void k(const __grid_constant__ vea_launch launch) {}'
+        )
+        local result = run("-e", [[
+            local problem = vea.generate { kind = "outliers", heads = 2, kv_len = 300, dtype = "bf16" }
+            local own = problem:quantize(vea.kernel("k.cu", { like = "hopper_qk16", tile_keys = 32 }))
+            local like = problem:quantize("hopper_qk16")
+            vea.expect(own.v_tile_scale, like.v_tile_scale)
+            vea.expect(own.v, like.v)
+            print(table.concat(own.v_tile_scale.shape, " "))]])
+        assert.equal("1 2 3\n", result.stdout, result.stderr)
+    end)
+
     it("compiles and loads a file with a launch of its own", function()
         local _, run = workplace()
         local result = run("check", require("vea.base.paths").absolute("experiments/kernels/persistent.cu"))
