@@ -130,10 +130,9 @@ describe("vea.kernel", function()
 
     it("scales V by the quantizer's tiles for a kernel whose own are shorter", function()
         local folder, run = workplace()
-        files.write_atomic(
-            folder .. "/k.cu",
-            '#include "contract.h"\nextern "C" __global__ void k(const __grid_constant__ vea_launch launch) {}'
-        )
+        files.write_atomic(folder .. "/k.cu", [[
+            #include "contract.h"
+            extern "C" __global__ void k(const __grid_constant__ vea_launch launch) {}]])
         local result = run("-e", [[
             local problem = vea.generate { kind = "outliers", heads = 2, kv_len = 300, dtype = "bf16" }
             local own = problem:quantize(vea.kernel("k.cu", { like = "hopper_qk16", tile_keys = 32 }))

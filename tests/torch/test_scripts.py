@@ -99,7 +99,7 @@ def test_compare_speed_py_checks_each_contender_and_writes_its_files(run, tmp_pa
     text = run(*DRY, "--workloads", "grid-1k", "grid-c1k", "chunk", "decode-1x", *files)
     figures = json.loads((tmp_path / "a.json").read_text())["figures"]
     assert {figure["contender"] for figure in figures} == {"flash", "pytorch", *contenders.OURS}
-    assert len(figures) == 4 * 8 == len(list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines())))
+    assert len(figures) == 4 * 9 == len(list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines())))
     assert all(0 < figure["rel_l1"] < 0.05 and figure["speed"] > 0 for figure in figures)
     assert "hopper_qk16" in (tmp_path / "a.svg").read_text() and "grid, geometric mean" in text
     assert run("compare_speed.py", "--show", tmp_path / "a.json") == text
