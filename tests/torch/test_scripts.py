@@ -4,12 +4,13 @@ import csv
 import json
 import runpy
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 import vea_torch
 from safetensors.torch import load_file
-from speed import contenders, timers
+from speed import contenders, peers, timers, workloads
 from support import PACKAGE, vea
 
 
@@ -124,6 +125,16 @@ def test_compare_speed_py_reports_a_wrong_contender_and_goes_on(run, monkeypatch
         "wrong failed on sinks-32k",
         "pipelined failed on sinks-32k",
     ]
+
+
+def test_a_shape_that_cudnn_refuses_is_left_out_and_its_other_errors_are_failures(monkeypatch):
+    cudnn, case = MagicMock(cudnnGraphNotSupportedError=LookupError), MagicMock(work=workloads.MODELS[0])
+    monkeypatch.setitem(sys.modules, "cudnn", cudnn)
+    for raised, seen in ((LookupError, NotImplementedError), (MemoryError, MemoryError)):
+        cudnn.pygraph.side_effect = raised
+        with pytest.raises(seen) as caught:
+            peers.cudnn_fp8(case)
+        assert isinstance(caught.value.__cause__ or caught.value, raised)
 
 
 def test_compare_overhead_py_runs_each_workload(run):

@@ -53,6 +53,13 @@ def cudnn_fp8(case: Case) -> Timed:
     """sdpa_fp8 of the nvidia-cudnn-frontend wheel. On Hopper its result is FP8 too."""
     cudnn: Any = importlib.import_module("cudnn")
     _require(case, causal_needs_square=True)
+    try:
+        return _cudnn_graph(cudnn, case)
+    except cudnn.cudnnGraphNotSupportedError as cause:
+        raise NotImplementedError("cuDNN has no FP8 kernel for this shape") from cause
+
+
+def _cudnn_graph(cudnn: Any, case: Case) -> Timed:
     fp8, f32, device = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT, case.q.device
     handle = cudnn.create_handle()
     graph = cudnn.pygraph(io_data_type=fp8, intermediate_data_type=f32, compute_data_type=f32, handle=handle)
