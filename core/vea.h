@@ -29,6 +29,7 @@ extern "C" {
 #include "vea/attention.h"
 #include "vea/device.h"
 #include "vea/files.h"
+#include "vea/output.h"
 
 #include "vea/numerics.h"
 #include "vea/recipe.h"

@@ -22,6 +22,7 @@ from speed.contenders import Contender
 from speed.results import Figure, Results
 from speed.timers import Timed
 from speed.workloads import Case, Workload
+from vea_torch import outputs
 
 DRY_RUN_LENGTH = 256
 
@@ -53,9 +54,15 @@ def parse(known: dict[str, Contender]) -> argparse.Namespace:
     args = parser.parse_args()
     if not min(args.seconds, args.rounds, args.batch, args.heads, args.head_dim, *args.lengths) > 0:
         parser.error("sizes, --seconds and --rounds must be positive")
-    for path in filter(None, (args.json, args.csv, args.chart)):
-        if not path.resolve().parent.is_dir():
-            parser.error(f"cannot write {path}: there is no such folder")
+    picture = "png" if args.chart and args.chart.suffix.lower() == ".png" else "svg"
+    try:
+        if args.show:
+            outputs.declare_input(args.show)
+        for flag, kind in (("json", "speed"), ("csv", "csv"), ("chart", picture)):
+            if path := getattr(args, flag):
+                outputs.declare_output(path, kind, f"--{flag}")
+    except OSError as cause:
+        parser.error(str(cause))
     grid = workloads.grid(args.batch, args.heads, args.head_dim, args.lengths)
     is_usual = grid == workloads.grid(4, 32, 128, list(workloads.LENGTHS))
     try:

@@ -46,6 +46,7 @@ end
 function M.kernel(path, given)
     options.value(path, { type = "string" }, "vea.kernel: the path")
     local module = M.language(path) == "python" and "vea.kernels.python.callable" or "vea.kernels.compile"
+    require("vea.base.invocation").note_read((path:gsub("%.py:[^/]*$", ".py")))
     return require(module).kernel(path, given)
 end
 
