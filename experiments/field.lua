@@ -29,9 +29,9 @@ local function variant_of(word, folder)
         or ("," .. table.concat(PEERS, ",") .. ","):find("," .. word .. ",", 1, true)
     if word == TEMPLATE then
         word = folder .. "/template.py"
-        files.write_atomic(word, require("vea.kernels.templates").files(word, "reference")[word])
+        files.write_atomic(word, require("vea.user_kernels.templates").files(word, "reference")[word])
     end
-    return require("vea.kernels.load").variant(
+    return require("vea.user_kernels.load").variant(
         is_peer and paths.folder_of(arg[0]) .. "/kernels/peers.py:" .. word or word
     )
 end
@@ -68,10 +68,10 @@ end
 local function judged(variant)
     local job = { variant = variant, timeout = TIMEOUT, seed = 0, groups = {} }
     job.device = variants.gpu_support(variant) and "cuda" or "cpu"
-    for _, group in ipairs(args.groups or require("vea.kernels.cases").groups) do
+    for _, group in ipairs(args.groups or require("vea.check.cases").groups) do
         job.groups[group] = true
     end
-    local results, failure = require("vea.kernels.tolerant.suite").run(job)
+    local results, failure = require("vea.check.blackbox.suite").run(job)
     local row = { edge = { 0, 0, 0 }, hard = { 0, 0, 0 } }
     for _, result in ipairs(results) do
         local counts = result.group == "hard" and row.hard or row.edge

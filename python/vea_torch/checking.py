@@ -14,7 +14,7 @@ from . import program
 
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f64"}
 CHECK = """
-if given.channel then require("vea.kernels.python.link").borrow(given.channel) end
+if given.channel then require("vea.user_kernels.python.link").borrow(given.channel) end
 local variant = given.kernel and vea.kernel(given.word, given.kernel) or given.word
 local result = vea.check(variant, given.settings)
 result.text = tostring(result)
@@ -44,7 +44,7 @@ class Check:
 def _serve() -> Callable[..., None]:
     """From the program, so that the two sides are of one version."""
     names: dict[str, Any] = {"__name__": "vea_host"}
-    source = program.evaluate('return require("vea.kernels.python.link").host_source()')
+    source = program.evaluate('return require("vea.user_kernels.python.link").host_source()')
     exec(compile(source, "<vea>", "exec", dont_inherit=True), names)
     serve: Callable[..., None] = names["serve"]
     return serve

@@ -30,7 +30,7 @@ PASSED_AS_THEY_ARE = (
     "cu_seqlens_q",
     "cu_seqlens_k",
 )
-COMPILE = 'local name = vea.kernel(given); return require("vea.kernels.compile").registered[name]'
+COMPILE = 'local name = vea.kernel(given); return require("vea.user_kernels.compile").registered[name]'
 
 
 def _named_keywords(function: Callable[..., Any]) -> set[str]:

@@ -5,7 +5,7 @@ local merge = require("vea.base.options").merge
 local needs = require "tests.support.needs"
 local program = require "tests.support.program"
 local raises = require "tests.support.raises"
-local search = require "vea.judge.search"
+local search = require "vea.compare.search"
 local support = require "tests.recipes.support"
 local vea = require "vea"
 

@@ -10,7 +10,7 @@ import torch
 import vea_torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-KERNELS = Path(__file__).parents[1] / "kernels/python/kernels.py"
+KERNELS = Path(__file__).parents[1] / "check/python/kernels.py"
 QUICK = {"groups": ["heads", "strides"], "save": False, "device": "cpu"}
 
 

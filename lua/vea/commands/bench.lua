@@ -160,7 +160,7 @@ local function measure(variant, problem, asked, timing)
     local where = { variant = variant.name, device = "cuda", only = part }
     local run = require("vea.runs.run").attention(problem, options.merge(asked, where))
     local row =
-        { variant.name, require("vea.judge.compare").compare(run.out, problem:exact(part).out).rel_l1 }
+        { variant.name, require("vea.compare.metrics").compare(run.out, problem:exact(part).out).rel_l1 }
     local alone = options.merge(timing, { splits = asked.splits, out_dtype = asked.out_dtype })
     for _, time in ipairs {
         run.inputs and bench(variant.name, run.inputs, alone) or false,
@@ -186,7 +186,7 @@ function M.run(args)
     local asked = options.pick(args, QUANTIZER)
     asked.out_dtype, asked.splits = args.out_dtype, tonumber(args.splits) or args.splits
     for index, word in ipairs(args.variant) do
-        named[index] = require("vea.kernels.load").variant(word)
+        named[index] = require("vea.user_kernels.load").variant(word)
     end
     local gpu = variants.gpus()[variants.gpu_ordinal("cuda", "vea bench") + 1]
     for _, entry in ipairs(problems_of(args)) do

@@ -36,7 +36,7 @@ end
 ---@param args table<string, any>
 ---@return integer
 function M.run(args)
-    local load = require "vea.kernels.load"
+    local load = require "vea.user_kernels.load"
     local settings = { device = args.device, timeout = args.timeout, save = args.save, seed = args.seed }
     settings.model, settings.bits, settings.groups =
         args.model ~= "none" and args.model, tonumber(args.bits), args.groups and {}
@@ -61,7 +61,7 @@ function M.run(args)
     }
     for index, word in ipairs(args.variant) do
         local language = load.language(word)
-        local check = require("vea.kernels.check").check(
+        local check = require("vea.check").check(
             language and load.kernel(word, of_files[language]) or word,
             settings
         )

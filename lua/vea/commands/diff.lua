@@ -18,11 +18,11 @@ end
 ---@param b table
 ---@return string?
 local function second_opinion(a, b)
-    local is_run = require("vea.judge.sides").is_run
+    local is_run = require("vea.compare.sides").is_run
     if is_run(a) == is_run(b) then
         return nil
     end
-    local ok, found = pcall(require("vea.judge.divergence").first_divergence, a, b, { tolerant = true })
+    local ok, found = pcall(require("vea.compare.divergence").first_divergence, a, b, { tolerant = true })
     if not ok then
         require("vea.base.errors").cause(found) -- any error but a refusal goes on its way
         return nil
@@ -49,7 +49,7 @@ end
 ---@param args table<string, any>
 ---@return integer
 local function run(args)
-    local divergence, a, b = require "vea.judge.divergence", read(args.a), read(args.b)
+    local divergence, a, b = require "vea.compare.divergence", read(args.a), read(args.b)
     local settings = {
         tolerant = args.tolerant,
         bits = tonumber(args.bits),

@@ -26,7 +26,7 @@ end
 ---@param args table<string, any>
 function M.run(args)
     local errors, files, paths = require "vea.base.errors", require "vea.base.files", require "vea.base.paths"
-    local options, templates = require "vea.base.options", require "vea.kernels.templates"
+    local options, templates = require "vea.base.options", require "vea.user_kernels.templates"
     local given = paths.extension(args.name)
     local extension = (args.triton or given == "py" and not args.like) and "py" or "cu"
     local path = given == extension and args.name or args.name .. "." .. extension

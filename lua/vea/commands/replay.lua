@@ -12,7 +12,7 @@ return {
     run = function(args)
         local saved_runs = require "vea.runs.saved"
         if args.kernel then
-            require("vea.kernels.load").kernel(args.kernel)
+            require("vea.user_kernels.load").kernel(args.kernel)
         end
         local saved = saved_runs.load_run(args.file)
         print(saved)

@@ -1,8 +1,8 @@
 --- What would lower a run's error, in words. All of it was tried.
 
 local arithmetics = require "vea.explain.arithmetics"
-local search = require "vea.judge.search"
-local stretches = require "vea.judge.stretches"
+local search = require "vea.compare.search"
+local stretches = require "vea.compare.stretches"
 local trials = require "vea.explain.trials"
 
 local severity = stretches.severity

@@ -1,8 +1,8 @@
 --- Why some rows are far off: from their largest stage to the code of a finding.
 
-local compare = require("vea.judge.compare").compare
+local compare = require("vea.compare.metrics").compare
 local pattern = require "vea.attention.pattern"
-local severity = require("vea.judge.stretches").severity
+local severity = require("vea.compare.stretches").severity
 local stages = require "vea.explain.stages"
 local subject = require "vea.attention.subject"
 local trials = require "vea.explain.trials"

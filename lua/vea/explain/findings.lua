@@ -3,8 +3,8 @@
 local advice = require "vea.explain.advice"
 local arithmetics = require "vea.explain.arithmetics"
 local printable = require "vea.base.printable"
-local search = require "vea.judge.search"
-local stretches = require "vea.judge.stretches"
+local search = require "vea.compare.search"
+local stretches = require "vea.compare.stretches"
 local text = require "vea.base.text"
 
 ---@class vea.Finding

@@ -1,6 +1,6 @@
 --- `vea.error_budget`: the budget of someone else's quantized inputs and result, which no variant need run.
 
-local compare = require("vea.judge.compare").compare
+local compare = require("vea.compare.metrics").compare
 local errors = require "vea.base.errors"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"

@@ -4,7 +4,7 @@ local arithmetics = require "vea.explain.arithmetics"
 local checkpoints = require "vea.attention.checkpoints"
 local create = require "vea.tensors.create"
 local options = require "vea.base.options"
-local search = require "vea.judge.search"
+local search = require "vea.compare.search"
 local subject = require "vea.attention.subject"
 local trials = require "vea.explain.trials"
 

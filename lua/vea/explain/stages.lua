@@ -1,14 +1,14 @@
 --- A run's output with one stage of its arithmetic switched on, and all others in FP64.
 
 local arithmetics = require "vea.explain.arithmetics"
-local compare = require("vea.judge.compare").compare
+local compare = require("vea.compare.metrics").compare
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local launch = require "vea.attention.launch"
-local search = require "vea.judge.search"
-local severity = require("vea.judge.stretches").severity
+local search = require "vea.compare.search"
+local severity = require("vea.compare.stretches").severity
 local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"

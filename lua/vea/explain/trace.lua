@@ -1,13 +1,13 @@
 --- The history of one output element.
 
 local checkpoints = require "vea.attention.checkpoints"
-local compare = require "vea.judge.compare"
+local compare = require "vea.compare.metrics"
 local core = require "vea.base.core"
 local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local printable = require "vea.base.printable"
-local search = require "vea.judge.search"
+local search = require "vea.compare.search"
 local stages = require "vea.explain.stages"
 local subject = require "vea.attention.subject"
 local text = require "vea.base.text"

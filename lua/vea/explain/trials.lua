@@ -1,14 +1,14 @@
 --- Running one head again with other settings, so that advice is measured and not guessed.
 
 local arithmetics = require "vea.explain.arithmetics"
-local compare = require("vea.judge.compare").compare
+local compare = require("vea.compare.metrics").compare
 local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
 local printable = require "vea.base.printable"
 local quantizer = require "vea.attention.quantizer"
-local stretches = require "vea.judge.stretches"
+local stretches = require "vea.compare.stretches"
 local subject = require "vea.attention.subject"
 local variants = require "vea.attention.variants"
 

@@ -4,7 +4,7 @@ local arithmetics = require "vea.explain.arithmetics"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
 local runs = require "vea.runs.run"
-local search = require "vea.judge.search"
+local search = require "vea.compare.search"
 local variants = require "vea.attention.variants"
 
 ---@class vea.HardCase

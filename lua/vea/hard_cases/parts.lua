@@ -2,7 +2,7 @@
 
 local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
-local expect = require("vea.judge.compare").expect
+local expect = require("vea.compare.metrics").expect
 local generate = require("vea.attention.generate").generate
 local options = require "vea.base.options"
 

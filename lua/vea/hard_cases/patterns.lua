@@ -1,7 +1,7 @@
 --- The hard cases of windows, masks, biases, padding, packed sequences, caps and sinks.
 
 local create = require "vea.tensors.create"
-local expect = require("vea.judge.compare").expect
+local expect = require("vea.compare.metrics").expect
 local options = require "vea.base.options"
 local parts = require "vea.hard_cases.parts"
 

@@ -1,6 +1,6 @@
 --- The hard cases that every variant takes: of values, lengths and shapes.
 
-local expect = require("vea.judge.compare").expect
+local expect = require("vea.compare.metrics").expect
 local parts = require "vea.hard_cases.parts"
 
 local built, times, near, only_at = parts.built, parts.times, parts.near, parts.only_at

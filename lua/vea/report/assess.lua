@@ -5,7 +5,7 @@ local options = require "vea.base.options"
 local plans = require "vea.report.plan"
 local progress = require "vea.base.progress"
 local recordings = require "vea.report.recording"
-local severity = require("vea.judge.stretches").severity
+local severity = require("vea.compare.stretches").severity
 local survey = require "vea.report.survey"
 
 ---@class vea.LayerReport: vea.LayerError, vea.Origin

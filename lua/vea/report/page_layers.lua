@@ -4,7 +4,7 @@ local chart = require("vea.pictures.chart").chart
 local colors = require "vea.pictures.colors"
 local html = require "vea.report.html"
 local options = require "vea.base.options"
-local severity = require("vea.judge.stretches").severity
+local severity = require("vea.compare.stretches").severity
 local words = require "vea.report.words"
 
 local tags = html.tags

@@ -3,7 +3,7 @@
 local json = require "vea.base.json"
 local options = require "vea.base.options"
 local recordings = require "vea.report.recording"
-local search = require "vea.judge.search"
+local search = require "vea.compare.search"
 local version = require "vea.base.version"
 
 ---@class vea.PlanEntry: vea.Origin

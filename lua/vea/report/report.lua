@@ -6,7 +6,7 @@ local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local files = require "vea.base.files"
-local kernels = require "vea.kernels.load"
+local kernels = require "vea.user_kernels.load"
 local lfs = require "lfs"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
@@ -15,7 +15,7 @@ local printable = require "vea.base.printable"
 local problems = require "vea.attention.problem"
 local recordings = require "vea.report.recording"
 local settings = require "vea.report.settings"
-local severity = require("vea.judge.stretches").severity
+local severity = require("vea.compare.stretches").severity
 local variants = require "vea.attention.variants"
 
 ---@class vea.Report
@@ -50,7 +50,7 @@ local READING =
 --- Rules for the options of `vea.report`.
 ---@type table<string, vea.Rule>
 M.schema = options.merge(READING, problems.quantize_schema, {
-    bound = { type = "number", above = 0, default = require("vea.judge.stretches").bound },
+    bound = { type = "number", above = 0, default = require("vea.compare.stretches").bound },
     variant = { type = "string" },
     device = { one_of = { "auto", "cpu", "cuda" }, default = "auto" },
     worst_heads = { type = "integer", min = 1, max = 1000, default = 6 },

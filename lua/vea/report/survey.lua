@@ -7,7 +7,7 @@ local interrupt = require "vea.base.interrupt"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
 local runs = require "vea.runs.run"
-local stretches = require "vea.judge.stretches"
+local stretches = require "vea.compare.stretches"
 local tallies = require "vea.report.tally"
 local variants = require "vea.attention.variants"
 

@@ -1,6 +1,6 @@
 --- Adding up one setting's error over the calls of a layer, so that no call and no run of rows gets lost.
 
-local stretches = require "vea.judge.stretches"
+local stretches = require "vea.compare.stretches"
 
 ---@class vea.CallStretch: vea.Stretch
 ---@field call integer which of the layer's calls it lies in

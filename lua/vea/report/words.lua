@@ -4,7 +4,7 @@ local plans = require "vea.report.plan"
 local recordings = require "vea.report.recording"
 local json = require "vea.base.json"
 local settings = require "vea.report.settings"
-local stretches = require "vea.judge.stretches"
+local stretches = require "vea.compare.stretches"
 local text = require "vea.base.text"
 local variants = require "vea.attention.variants"
 

@@ -1,6 +1,6 @@
 --- Loading a saved run, and running it again.
 
-local divergence = require "vea.judge.divergence"
+local divergence = require "vea.compare.divergence"
 local errors = require "vea.base.errors"
 local io_module = require "vea.files.io"
 local launch = require "vea.attention.launch"

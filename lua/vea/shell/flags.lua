@@ -135,7 +135,7 @@ end
 ---@param word string
 ---@return string
 function M.variant(word)
-    return require("vea.kernels.load").variant(word)
+    return require("vea.user_kernels.load").variant(word)
 end
 
 --- Writes what --csv, --json and --plot ask for.
