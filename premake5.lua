@@ -112,7 +112,7 @@ new_project("library", "SharedLib", {})
 targetname "vea"
 link_whole(library_archives)
 linkoptions {
-    "-Wl,--version-script=exports.map -Wl,-soname,libvea.so.0",
+    "-Wl,--version-script=exports.map -Wl,-soname,libvea.so.1",
     "-Wl,--no-undefined -Wl,--as-needed -fopenmp -lm -ldl -lrt -pthread",
 }
 

@@ -4,9 +4,8 @@
  * A call that can fail returns a vea_status and leaves a message for vea_last_error(). The core never
  * prints or exits.
  *
- * Zero every struct before filling it. One that starts with `size` may grow in a later release, by fields
- * whose zero keeps today's behaviour: set `size` to its sizeof, also where a call fills the rest. The other
- * structs never change. */
+ * Zero every struct before filling it. A program is compiled with the headers of the library that it loads.
+ */
 #ifndef VEA_H
 #define VEA_H
 
@@ -33,8 +32,6 @@ extern "C" {
 #include "vea/numerics.h"
 #include "vea/recipe.h"
 #include "vea/user_kernel.h"
-
-#include "vea/first_release.h"
 
 #include "vea/analysis.h"
 

@@ -101,13 +101,12 @@ static vea_status measure_rows(const vea_head *head, vea_range rows, const vea_t
     const vea_range tiles = tiles_in_reach(head, rows);
     if (tiles.from >= tiles.to)
         return VEA_OK;
-    const vea_run_options_v2 options = {.size = sizeof options,
-                                        .capture = 1 << VEA_M | 1 << VEA_D | 1 << VEA_P | 1 << VEA_RO,
-                                        .capture_selection.tiles = tiles,
-                                        .only.rows = rows,
-                                        .splits = 1};
+    const vea_run_options options = {.capture = 1 << VEA_M | 1 << VEA_D | 1 << VEA_P | 1 << VEA_RO,
+                                     .capture_selection.tiles = tiles,
+                                     .only.rows = rows,
+                                     .splits = 1};
     vea_run_result result;
-    VEA_TRY(vea_run_v2(head->variant, &head->inputs, &options, &result));
+    VEA_TRY(vea_run(head->variant, &head->inputs, &options, &result));
     const shared_job job = {head, rows, tiles, result.checkpoints, error};
     const vea_status status = vea_run_tasks(run_block, &job, vea_walk_blocks(head, rows),
                                             vea_walk_bytes(head, head->geometry.tile_keys));
@@ -132,7 +131,7 @@ static vea_status measure(const vea_head *head, void *context) {
     return VEA_OK;
 }
 
-vea_status vea_accumulation_error_v2(const vea_subject_v2 *subject, vea_tensor *error) {
+vea_status vea_accumulation_error(const vea_subject *subject, vea_tensor *error) {
     *error = (vea_tensor){0};
     const vea_status status = vea_with_head(subject, measure, error);
     if (status != VEA_OK)

@@ -11,7 +11,7 @@ static const double e4m3_subnormal_error = 0x1p-10;
 static const double fp32_error = 0x1p-20; /* a few roundings */
 
 typedef struct shared_job {
-    const vea_subject_v2 *second;
+    const vea_subject *second;
     const vea_head *a, *b;
     vea_agreement *agreement;
     double q_floor, k_floor; /* the variances that qk_floor gives their elements */
@@ -157,7 +157,7 @@ static double kept_by(const vea_walk *walk, int32_t row, bool is_last) {
 /* `lse_noise` is what noise in the logits may do to the denominator. */
 static void record_row(const block_state *block, int32_t row, bool is_last, double lse_noise,
                        double *tolerance) {
-    const vea_inputs_v2 *a = &block->a.head->inputs, *b = &block->b.head->inputs;
+    const vea_inputs *a = &block->a.head->inputs, *b = &block->b.head->inputs;
     const vea_sequence *sequence = &block->a.sight.sequence;
     const int32_t channels = block->a.head->sizes.v_dim;
     const double pv_noise = block->job->agreement->pv_noise, pv_error = block->job->agreement->pv_error;
@@ -309,9 +309,8 @@ static vea_status with_first(const vea_head *a, void *context) {
     return vea_with_head(job->second, with_both, job);
 }
 
-vea_status vea_agreement_tolerances_v2(const vea_subject_v2 *a, const vea_subject_v2 *b,
-                                       vea_agreement *agreement) {
-    VEA_CHECK_STRUCT(vea_agreement, agreement);
+vea_status vea_agreement_tolerances(const vea_subject *a, const vea_subject *b, vea_agreement *agreement) {
+    VEA_CHECK_GIVEN(agreement);
     vea_tensor *made[] = {&agreement->tolerances.out,   &agreement->tolerances.lse,
                           &agreement->top_tolerances,   &agreement->logits,
                           &agreement->logit_tolerances, &agreement->firm};

@@ -17,7 +17,7 @@ static const double largest_unclipped = 464; /* half a step past e4m3's 448 */
 typedef struct shared_job {
     const vea_head *head;
     double v_error_limit;
-    vea_channel_survey_v2 *survey;
+    vea_channel_survey *survey;
     vea_sequence sequence;
     int32_t *keys, count; /* the live ones */
     double *distances;    /* room for one each */
@@ -62,7 +62,7 @@ static void survey_k_mean(const shared_job *job, double *scratch) {
         as_is += distance(row, NULL, channels);
         smoothed += distance(row, mean, channels);
     }
-    vea_channel_survey *survey = &job->survey->channels;
+    vea_channel_survey *survey = job->survey;
     const double share = as_is > smoothed ? 1 - smoothed / as_is : 0;
     if (share < survey->k_mean_share)
         return;
@@ -116,7 +116,7 @@ static void judge_v_channel(const shared_job *job, int32_t index, const v_channe
     const int32_t rare = vea_given(&job->head->inputs.v_mean) ? RARE_IF_SMOOTHED : RARE;
     const error_share rest = channel->large.count * rare > job->count ? whole : channel->small;
     const double error = rest.magnitude > 0 ? rest.error / rest.magnitude : 0;
-    vea_channel_survey *survey = &job->survey->channels;
+    vea_channel_survey *survey = job->survey;
     if (error > job->v_error_limit && vea_hazard_add(&survey->v_error, index, error)) {
         survey->v_outlier = job->sequence.first_key + (int32_t)channel->largest_at;
         survey->v_ratio = channel->largest / (rest.magnitude / rest.count);
@@ -126,7 +126,7 @@ static void judge_v_channel(const shared_job *job, int32_t index, const v_channe
 
 static void add_v_row(const shared_job *job, int32_t key, const double *truths, const double *codes,
                       v_channel *channels) {
-    const vea_inputs_v2 *inputs = &job->head->inputs;
+    const vea_inputs *inputs = &job->head->inputs;
     const double limit =
         largest_unclipped * vea_head_row_scale(job->head, &job->sequence, VEA_OPERAND_V, key);
     for (int32_t i = 0; i < job->head->sizes.v_dim; i++) {
@@ -205,10 +205,8 @@ static vea_status survey_head(const vea_head *head, void *context) {
     return status;
 }
 
-vea_status vea_survey_channels_v2(const vea_subject_v2 *subject, double v_error_limit,
-                                  vea_channel_survey_v2 *survey) {
-    VEA_CHECK_STRUCT(vea_channel_survey_v2, survey);
-    *survey = (vea_channel_survey_v2){.size = survey->size};
+vea_status vea_survey_channels(const vea_subject *subject, double v_error_limit, vea_channel_survey *survey) {
+    *survey = (vea_channel_survey){0};
     return vea_with_head(subject, survey_head,
                          &(shared_job){.v_error_limit = v_error_limit, .survey = survey});
 }

@@ -13,7 +13,7 @@ static const vea_device host = {VEA_CPU, 0};
 
 /* Where a head lies in its subject's tensors. */
 typedef struct head_place {
-    vea_sizes_v2 sizes;
+    vea_sizes sizes;
     int32_t batch, head, kv_head;
 } head_place;
 
@@ -47,8 +47,8 @@ static vea_status take_scales(vea_tensor view, int32_t entries, vea_range wanted
     return vea_tensor_to(&view, view.dtype, host, part);
 }
 
-static vea_status take_all_scales(const vea_inputs_v2 *whole, const head_place *at, vea_inputs_v2 *part) {
-    const vea_sizes_v2 *sizes = &at->sizes;
+static vea_status take_all_scales(const vea_inputs *whole, const head_place *at, vea_inputs *part) {
+    const vea_sizes *sizes = &at->sizes;
     const struct {
         const vea_tensor *source;
         vea_tensor *target;
@@ -74,28 +74,27 @@ static vea_status take_all_scales(const vea_inputs_v2 *whole, const head_place *
     return VEA_OK;
 }
 
-static vea_status find_groups(const vea_inputs_v2 *whole, vea_head *head) {
-    vea_inputs_v2 *part = &head->inputs;
+static vea_status find_groups(const vea_inputs *whole, vea_head *head) {
+    vea_inputs *part = &head->inputs;
     vea_quantize_plan plan;
     VEA_TRY(vea_plan_of_inputs(head->variant, whole, &plan));
-    VEA_TRY(vea_inputs_granularity_v2(head->variant, whole, &part->granularity, &part->q_granularity));
+    VEA_TRY(vea_inputs_granularity(head->variant, whole, &part->granularity, &part->q_granularity));
     head->q_scale = vea_row_scales_of(&part->q_scale, plan.q_groups);
     head->k_scale = vea_row_scales_of(&part->k_scale, plan.k_groups);
     head->v_tile_scale = vea_row_scales_of(&part->v_tile_scale, (vea_groups){plan.k_groups.span, 1, 1});
     return VEA_OK;
 }
 
-static vea_status take_inputs(const vea_inputs_v2 *whole, const head_place *at, vea_head *head) {
-    vea_inputs_v2 *part = &head->inputs;
+static vea_status take_inputs(const vea_inputs *whole, const head_place *at, vea_head *head) {
+    vea_inputs *part = &head->inputs;
     if (!head->variant)
         return vea_fail(VEA_INVALID, "a subject with inputs needs a variant");
-    *part = (vea_inputs_v2){.size = sizeof *part,
-                            .rotated = whole->rotated,
-                            .v_packed = whole->v_packed,
-                            .layout = whole->layout,
-                            .q_groups = whole->q_groups,
-                            .k_groups = whole->k_groups,
-                            .pattern = &head->pattern};
+    *part = (vea_inputs){.rotated = whole->rotated,
+                         .v_packed = whole->v_packed,
+                         .layout = whole->layout,
+                         .q_groups = whole->q_groups,
+                         .k_groups = whole->k_groups,
+                         .pattern = &head->pattern};
     VEA_TRY(take_rows(whole->q, whole->layout, at->batch, at->head, &part->q));
     VEA_TRY(take_rows(whole->k, whole->layout, at->batch, at->kv_head, &part->k));
     VEA_TRY(take_rows(whole->v, whole->layout, at->batch, at->kv_head, &part->v));
@@ -103,9 +102,9 @@ static vea_status take_inputs(const vea_inputs_v2 *whole, const head_place *at, 
     return find_groups(whole, head);
 }
 
-static vea_status take_problem(const vea_problem_v2 *whole, const head_place *at, vea_problem_v2 *part) {
-    vea_sizes_v2 own = {.size = sizeof own};
-    VEA_TRY(vea_problem_sizes_v2(whole, &own));
+static vea_status take_problem(const vea_problem *whole, const head_place *at, vea_problem *part) {
+    vea_sizes own = {0};
+    VEA_TRY(vea_problem_sizes(whole, &own));
     if (memcmp(&own, &at->sizes, sizeof own) != 0)
         return vea_fail(VEA_INVALID, "the problem and the inputs have different sizes");
     part->layout = whole->layout;
@@ -122,45 +121,44 @@ static vea_status take_pattern(const vea_pattern *whole, const head_place *at, v
     VEA_TRY(vea_pattern_to(&own, host, &head->pattern));
     head->sight = vea_sight_of(&head->pattern, &head->sizes);
 
-    vea_sizes_v2 group = head->sizes;
+    vea_sizes group = head->sizes;
     group.heads = at->sizes.heads / at->sizes.kv_heads;
     const vea_range heads = {at->kv_head * group.heads, (at->kv_head + 1) * group.heads};
     const vea_pattern of_group = vea_pattern_part(whole, only(at->batch), heads);
     return vea_pattern_live_keys(&of_group, &group, &head->live);
 }
 
-static vea_status open_head(const vea_subject_v2 *subject, vea_head *head) {
-    VEA_CHECK_STRUCT(vea_subject_v2, subject);
-    const vea_inputs_v2 *inputs = subject->inputs;
-    head_place at = {.sizes.size = sizeof at.sizes, .batch = subject->batch, .head = subject->head};
+static vea_status open_head(const vea_subject *subject, vea_head *head) {
+    VEA_CHECK_GIVEN(subject);
+    const vea_inputs *inputs = subject->inputs;
+    head_place at = {.batch = subject->batch, .head = subject->head};
     if (!inputs && !subject->problem)
         return vea_fail(VEA_INVALID, "a subject needs inputs or a problem");
-    VEA_TRY(inputs ? vea_inputs_sizes_v2(inputs, &at.sizes)
-                   : vea_problem_sizes_v2(subject->problem, &at.sizes));
+    VEA_TRY(inputs ? vea_inputs_sizes(inputs, &at.sizes) : vea_problem_sizes(subject->problem, &at.sizes));
     if (at.batch < 0 || at.batch >= at.sizes.batch || at.head < 0 || at.head >= at.sizes.heads)
         return vea_fail(VEA_INVALID, "there is no head %d in batch entry %d", at.head, at.batch);
     if (subject->tiles.from < 0 || subject->tiles.to < subject->tiles.from)
         return vea_fail(VEA_INVALID, "there are no tiles %d to %d", subject->tiles.from, subject->tiles.to);
     at.kv_head = at.head / (at.sizes.heads / at.sizes.kv_heads);
     vea_selection selection = {.rows = subject->rows};
-    VEA_TRY(vea_selection_resolve_v2(&selection, &at.sizes, 1));
+    VEA_TRY(vea_selection_resolve(&selection, &at.sizes, 1));
     head->rows = selection.rows;
     head->tiles = subject->tiles.to ? subject->tiles : (vea_range){0, INT32_MAX};
     head->variant = subject->variant;
     if (head->variant)
-        VEA_TRY(vea_variant_geometry_v2(head->variant, at.sizes.head_dim, at.sizes.v_dim, &head->geometry));
+        VEA_TRY(vea_variant_geometry(head->variant, at.sizes.head_dim, at.sizes.v_dim, &head->geometry));
     VEA_TRY(take_pattern(inputs ? inputs->pattern : subject->problem->pattern, &at, head));
     if (inputs)
         VEA_TRY(take_inputs(inputs, &at, head));
     return subject->problem ? take_problem(subject->problem, &at, &head->problem) : VEA_OK;
 }
 
-vea_status vea_with_head(const vea_subject_v2 *subject, vea_head_work *work, void *context) {
-    vea_head head = {.inputs.size = sizeof head.inputs};
+vea_status vea_with_head(const vea_subject *subject, vea_head_work *work, void *context) {
+    vea_head head = {0};
     vea_status status = open_head(subject, &head);
     if (status == VEA_OK)
         status = work(&head, context);
-    vea_inputs_release_v2(&head.inputs);
+    vea_inputs_release(&head.inputs);
     vea_pattern_release(&head.pattern);
     vea_tensor_release(&head.live);
     vea_tensor_release(&head.problem.q);

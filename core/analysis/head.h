@@ -11,9 +11,9 @@ typedef struct vea_head {
     vea_geometry geometry;
     vea_pattern pattern;
     vea_sight sight;
-    vea_inputs_v2 inputs;   /* with contiguous scales; its tensors are absent if the subject has none */
-    vea_problem_v2 problem; /* likewise */
-    vea_sizes_v2 sizes;
+    vea_inputs inputs;   /* with contiguous scales; its tensors are absent if the subject has none */
+    vea_problem problem; /* likewise */
+    vea_sizes sizes;
     vea_tensor live; /* u8 [keys]: whether some row of the KV head sees the key */
     vea_range rows, tiles;
     vea_row_scales q_scale, k_scale, v_tile_scale;
@@ -22,7 +22,7 @@ typedef struct vea_head {
 typedef vea_status vea_head_work(const vea_head *head, void *context);
 
 /* Checks the subject, and lends its head to `work`. */
-vea_status vea_with_head(const vea_subject_v2 *subject, vea_head_work *work, void *context);
+vea_status vea_with_head(const vea_subject *subject, vea_head_work *work, void *context);
 
 /* For the analyses of what a variant did to its inputs. */
 vea_status vea_head_check_quantized(const vea_head *head);

@@ -17,10 +17,10 @@ typedef struct shared_job {
 /* Whether the kernel has already multiplied this tile's scores by their scales. */
 static bool is_dequantized(const vea_head *head, const vea_sequence *sequence, int32_t row, int32_t tile) {
     const vea_geometry *geometry = &head->geometry;
-    const vea_sizes sizes = {.q_len = sequence->rows, .kv_len = sequence->keys};
+    const int32_t first_row = row - row % geometry->block_rows;
+    const vea_span keys = vea_band(&head->sight, sequence, first_row, first_row + geometry->block_rows - 1);
     return geometry->dequantized_tiles > 0 &&
-           tile + geometry->dequantized_tiles >=
-               vea_tiles_visited(geometry, &sizes, head->pattern.causal, row);
+           tile + geometry->dequantized_tiles >= vea_pieces(keys.to, geometry->tile_keys);
 }
 
 static void convert_row(const shared_job *job, const vea_head_sight *sight, int32_t row, int32_t index,
@@ -74,7 +74,7 @@ static vea_status convert(const vea_head *head, void *context) {
                          head->geometry.tile_keys * sizeof(double));
 }
 
-vea_status vea_qk_to_logits_v2(const vea_subject_v2 *subject, int32_t first_tile, const vea_tensor *qk) {
+vea_status vea_qk_to_logits(const vea_subject *subject, int32_t first_tile, const vea_tensor *qk) {
     VEA_TRY(vea_tensor_check(qk, "qk"));
     return vea_with_head(subject, convert, &(shared_job){.first_tile = first_tile, .qk = qk});
 }

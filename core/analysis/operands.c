@@ -25,7 +25,7 @@ static void load_row(const vea_tensor *tensor, vea_layout layout, int32_t row, d
 }
 
 static void load_codes(const vea_head *head, vea_operand operand, int32_t row, double *values) {
-    const vea_inputs_v2 *inputs = &head->inputs;
+    const vea_inputs *inputs = &head->inputs;
     const vea_tensor *tensors[] = {&inputs->q, &inputs->k, &inputs->v}, *tensor = tensors[operand];
     if (operand == VEA_OPERAND_V && inputs->v_packed)
         vea_load_f64(VEA_E4M3, (const char *)tensor->data + vea_packed_position(row) * tensor->stride[3],
@@ -50,7 +50,7 @@ static void undo_rounding(vea_operand operand, int32_t row, int32_t channels, do
 
 static void undo_transforms(const vea_head *head, const vea_sequence *sequence, vea_operand operand,
                             double *values) {
-    const vea_inputs_v2 *inputs = &head->inputs;
+    const vea_inputs *inputs = &head->inputs;
     if (inputs->rotated)
         vea_rotate_back(values, head->sizes.head_dim);
     for (int32_t channel = 0; vea_given(&inputs->balance) && channel < head->sizes.head_dim; channel++) {

@@ -171,8 +171,8 @@ static vea_status survey_head(const vea_head *head, void *context) {
     return status;
 }
 
-vea_status vea_survey_rows_v2(const vea_subject_v2 *subject, const vea_p_rounding *rounding,
-                              double lost_limit, double logit_floor, vea_row_survey *survey) {
+vea_status vea_survey_rows(const vea_subject *subject, const vea_p_rounding *rounding, double lost_limit,
+                           double logit_floor, vea_row_survey *survey) {
     *survey = (vea_row_survey){0};
     shared_job job = {
         .rounding = rounding, .lost_limit = lost_limit, .logit_floor = logit_floor, .survey = survey};

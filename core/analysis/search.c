@@ -124,8 +124,8 @@ static vea_status search(condition *test, const vea_tensor *const *tensors, int3
     return VEA_OK;
 }
 
-vea_status vea_find_differences_v2(const vea_tensor *a, const vea_tensor *b, const vea_tensor *tolerance,
-                                   const vea_tensor *where, vea_matches *matches) {
+vea_status vea_find_differences(const vea_tensor *a, const vea_tensor *b, const vea_tensor *tolerance,
+                                const vea_tensor *where, vea_matches *matches) {
     const vea_tensor *tensors[] = {a, b, tolerance};
     if (tolerance)
         return search(too_far_apart, tensors, 3, where, matches);
@@ -134,7 +134,7 @@ vea_status vea_find_differences_v2(const vea_tensor *a, const vea_tensor *b, con
     return search(bits_differ, tensors, 2, where, matches);
 }
 
-vea_status vea_find_nonfinite_v2(const vea_tensor *tensor, bool allow_minus_infinity, const vea_tensor *where,
-                                 vea_matches *matches) {
+vea_status vea_find_nonfinite(const vea_tensor *tensor, bool allow_minus_infinity, const vea_tensor *where,
+                              vea_matches *matches) {
     return search(allow_minus_infinity ? nan_or_plus_infinity : not_finite, &tensor, 1, where, matches);
 }

@@ -22,7 +22,7 @@ static vea_source source_of(const shared_job *job, vea_error_stage stage) {
 
 /* The kernel weighs V less its mean, so that is what P's rounding acts on. */
 static void load_values(const shared_job *job, vea_walk *walk) {
-    const vea_inputs_v2 *inputs = &walk->head->inputs;
+    const vea_inputs *inputs = &walk->head->inputs;
     const vea_sequence *sequence = &walk->sight.sequence;
     const bool rounds_here = job->stages & VEA_STAGE_V && job->stages & VEA_STAGE_ANY_EXPONENT;
     vea_walk_load_values(walk, rounds_here ? VEA_SOURCE_TRUE : source_of(job, VEA_STAGE_V));
@@ -95,8 +95,8 @@ static vea_status attend(const vea_head *head, void *context) {
                          vea_walk_bytes(head, job->history->step_keys));
 }
 
-vea_status vea_attend_with_stages_v2(const vea_subject_v2 *subject, uint32_t stages,
-                                     const vea_p_rounding *rounding, vea_history *history, vea_tensor *m) {
+vea_status vea_attend_with_stages(const vea_subject *subject, uint32_t stages, const vea_p_rounding *rounding,
+                                  vea_history *history, vea_tensor *m) {
     shared_job job = {.stages = stages, .rounding = rounding, .history = history, .m = m};
     history->out = history->lse = (vea_tensor){0};
     if (m)

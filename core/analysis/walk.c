@@ -5,7 +5,7 @@
 #include "fail.h"
 
 static int64_t stride_of(const vea_head *head) {
-    const vea_sizes_v2 *sizes = &head->sizes;
+    const vea_sizes *sizes = &head->sizes;
     return vea_tile_stride(sizes->head_dim > sizes->v_dim ? sizes->head_dim : sizes->v_dim);
 }
 

@@ -50,7 +50,7 @@ static vea_status take_sample(vea_stopwatch *stopwatch, const workload *work, do
     return VEA_OK;
 }
 
-static vea_status collect(vea_stopwatch *stopwatch, const workload *work, const vea_bench_options_v2 *options,
+static vea_status collect(vea_stopwatch *stopwatch, const workload *work, const vea_bench_options *options,
                           double *samples, vea_timing *timing) {
     const double budget_us = 1e6 * (options->seconds > 0 ? options->seconds : default_seconds);
     double spent_us = 0;
@@ -86,7 +86,7 @@ static vea_status new_flush(int32_t gpu, vea_tensor *flush) {
     return vea_tensor_new(VEA_U8, (vea_device){VEA_CUDA, gpu}, 1, (int64_t[]){2 * info.l2_bytes}, flush);
 }
 
-static vea_status measure(vea_enqueue *enqueue, const void *context, const vea_bench_options_v2 *options,
+static vea_status measure(vea_enqueue *enqueue, const void *context, const vea_bench_options *options,
                           vea_timing *timing) {
     if (options->samples < 0 || options->samples > MAX_SAMPLES || !(options->seconds >= 0) ||
         isinf(options->seconds))
@@ -109,7 +109,7 @@ static vea_status measure(vea_enqueue *enqueue, const void *context, const vea_b
 }
 
 /* Two operations for each score that is seen, and each channel of K and of V. */
-static vea_status add_throughput(const vea_pattern *pattern, const vea_sizes_v2 *sizes, vea_timing *timing) {
+static vea_status add_throughput(const vea_pattern *pattern, const vea_sizes *sizes, vea_timing *timing) {
     double scores;
     VEA_TRY(vea_count_scores(pattern, sizes, &scores));
     timing->tops = 2 * scores * (sizes->head_dim + sizes->v_dim) / timing->median_us * 1e-6;
@@ -120,14 +120,13 @@ static vea_status enqueue_kernel(const void *run, void *stream) {
     return vea_enqueue_run(run, stream);
 }
 
-vea_status vea_bench_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                        const vea_bench_options_v2 *options, vea_timing *timing) {
-    VEA_CHECK_STRUCT(vea_bench_options_v2, options);
-    const vea_run_options_v2 run_options = {.size = sizeof run_options,
-                                            .device = {VEA_CUDA, options->gpu},
-                                            .capture = options->capture,
-                                            .out_dtype = options->out_dtype,
-                                            .splits = options->splits};
+vea_status vea_bench(const vea_variant *variant, const vea_inputs *inputs, const vea_bench_options *options,
+                     vea_timing *timing) {
+    VEA_CHECK_GIVEN(options);
+    const vea_run_options run_options = {.device = {VEA_CUDA, options->gpu},
+                                         .capture = options->capture,
+                                         .out_dtype = options->out_dtype,
+                                         .splits = options->splits};
     vea_prepared_run run;
     vea_status status = vea_prepare_run(variant, inputs, &run_options, &run);
     if (status == VEA_OK)
@@ -140,28 +139,28 @@ vea_status vea_bench_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
 
 typedef struct attention_work {
     const vea_variant *variant;
-    const vea_quantize_options_v2 *options;
+    const vea_quantize_options *options;
     vea_moved_problem moved;
-    vea_attention_call_v2 call;
+    vea_attention_call call;
     vea_tensor workspace;
 } attention_work;
 
 static vea_status enqueue_attention(const void *context, void *stream) {
     const attention_work *work = context;
-    vea_attention_call_v2 call = work->call;
+    vea_attention_call call = work->call;
     call.stream = stream;
-    return vea_attention_v2(work->variant, &work->moved.problem, work->options, &call);
+    return vea_attention(work->variant, &work->moved.problem, work->options, &call);
 }
 
-static vea_status prepare_attention(const vea_problem_v2 *problem, const vea_sizes_v2 *sizes,
-                                    const vea_bench_options_v2 *options, attention_work *work) {
+static vea_status prepare_attention(const vea_problem *problem, const vea_sizes *sizes,
+                                    const vea_bench_options *options, attention_work *work) {
     const vea_device device = {VEA_CUDA, options->gpu};
-    vea_attention_call_v2 *call = &work->call;
-    *call = (vea_attention_call_v2){.size = sizeof *call, .splits = options->splits};
+    vea_attention_call *call = &work->call;
+    *call = (vea_attention_call){.splits = options->splits};
     VEA_TRY(vea_pattern_check_values(problem->pattern, sizes));
     VEA_TRY(vea_move_problem(problem, device, VEA_FOR_VARIANTS, &work->moved));
-    VEA_TRY(vea_attention_workspace_v2(work->variant, &work->moved.problem, work->options, call,
-                                       &call->workspace.bytes));
+    VEA_TRY(vea_attention_workspace(work->variant, &work->moved.problem, work->options, call,
+                                    &call->workspace.bytes));
     VEA_TRY(vea_tensor_new(VEA_U8, device, 1, (int64_t[]){(int64_t)call->workspace.bytes}, &work->workspace));
     call->workspace.data = work->workspace.data;
     int64_t shape[4];
@@ -169,12 +168,12 @@ static vea_status prepare_attention(const vea_problem_v2 *problem, const vea_siz
     return vea_tensor_new(options->out_dtype ? options->out_dtype : VEA_BF16, device, 4, shape, &call->out);
 }
 
-vea_status vea_bench_attention_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                                  const vea_quantize_options_v2 *quantize,
-                                  const vea_bench_options_v2 *options, vea_timing *timing) {
-    vea_sizes_v2 sizes = {.size = sizeof sizes};
-    VEA_CHECK_STRUCT(vea_bench_options_v2, options);
-    VEA_TRY(vea_problem_sizes_v2(problem, &sizes));
+vea_status vea_bench_attention(const vea_variant *variant, const vea_problem *problem,
+                               const vea_quantize_options *quantize, const vea_bench_options *options,
+                               vea_timing *timing) {
+    vea_sizes sizes = {0};
+    VEA_CHECK_GIVEN(options);
+    VEA_TRY(vea_problem_sizes(problem, &sizes));
     if (options->capture)
         return vea_fail(VEA_UNSUPPORTED, "capture can be timed for the kernel alone, not with quantization");
     attention_work work = {.variant = variant, .options = quantize};

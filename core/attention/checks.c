@@ -9,7 +9,7 @@
 #include "tensor/borrowed.h"
 
 // clang-format off
-#define FIELD(name) {#name, offsetof(vea_inputs_v2, name)}
+#define FIELD(name) {#name, offsetof(vea_inputs, name)}
 // clang-format on
 
 static const struct {
@@ -20,7 +20,7 @@ static const struct {
                              FIELD(v_mean),     FIELD(lse_offset), FIELD(v_tile_scale),
                              FIELD(key_offset), FIELD(q_mean),     FIELD(balance)};
 
-const vea_tensor *vea_input_part(const vea_inputs_v2 *inputs, vea_part part) {
+const vea_tensor *vea_input_part(const vea_inputs *inputs, vea_part part) {
     return (const vea_tensor *)((const char *)inputs + fields[part].offset);
 }
 
@@ -28,7 +28,7 @@ const char *vea_input_name(vea_part part) {
     return fields[part].name;
 }
 
-void vea_inputs_release_v2(vea_inputs_v2 *inputs) {
+void vea_inputs_release(vea_inputs *inputs) {
     for (vea_part part = 0; part < VEA_INPUT_PARTS; part++)
         vea_tensor_release((vea_tensor *)vea_input_part(inputs, part));
 }
@@ -50,9 +50,8 @@ static vea_status check_beside_q(const char *name, const vea_tensor *tensor, con
 }
 
 /* What problems and inputs have in common. The views and dtypes of q, k and v are already checked. */
-static vea_status check_attention(const vea_problem_v2 *problem, bool v_packed, vea_sizes_v2 *sizes) {
+static vea_status check_attention(const vea_problem *problem, bool v_packed, vea_sizes *sizes) {
     const vea_layout layout = problem->layout;
-    VEA_CHECK_STRUCT(vea_sizes_v2, sizes);
     if ((uint32_t)layout > VEA_BNHD)
         return vea_fail(VEA_INVALID, "unknown layout or causal alignment");
     const vea_tensor *flat = problem->q.rank != 4 ? &problem->q : problem->k.rank != 4 ? &problem->k : NULL;
@@ -65,9 +64,9 @@ static vea_status check_attention(const vea_problem_v2 *problem, bool v_packed, 
     const int64_t *q = problem->q.shape, *k = problem->k.shape;
     const int32_t head_axis = vea_head_axis(layout), row_axis = vea_row_axis(layout);
     const int64_t v_dim = problem->v.rank == 4 ? problem->v.shape[v_packed ? row_axis : 3] : q[3];
-    *sizes = (vea_sizes_v2){sizes->size,           (int32_t)q[0],        (int32_t)q[head_axis],
-                            (int32_t)k[head_axis], (int32_t)q[row_axis], (int32_t)k[row_axis],
-                            (int32_t)q[3],         (int32_t)v_dim,       (int32_t)q[0]};
+    *sizes =
+        (vea_sizes){(int32_t)q[0],        (int32_t)q[head_axis], (int32_t)k[head_axis], (int32_t)q[row_axis],
+                    (int32_t)k[row_axis], (int32_t)q[3],         (int32_t)v_dim,        (int32_t)q[0]};
     if (k[0] != q[0] || k[3] != q[3])
         return vea_fail(VEA_INVALID, "q has shape %s and k has shape %s: their %s must be equal",
                         vea_shape_text(&problem->q).text, vea_shape_text(&problem->k).text,
@@ -91,8 +90,8 @@ static vea_status check_attention(const vea_problem_v2 *problem, bool v_packed, 
     return vea_pattern_check(problem->pattern, sizes);
 }
 
-vea_status vea_problem_sizes_v2(const vea_problem_v2 *problem, vea_sizes_v2 *sizes) {
-    VEA_CHECK_STRUCT(vea_problem_v2, problem);
+vea_status vea_problem_sizes(const vea_problem *problem, vea_sizes *sizes) {
+    VEA_CHECK_GIVEN(problem);
     VEA_TRY(vea_check_floats("q", &problem->q));
     VEA_TRY(vea_check_floats("k", &problem->k));
     VEA_TRY(vea_check_floats("v", &problem->v));
@@ -113,14 +112,14 @@ static vea_status check_per_head(const char *name, const vea_tensor *tensor, con
     return vea_check_shape(name, tensor, 3, (int64_t[]){wanted[0], wanted[1], last});
 }
 
-vea_status vea_inputs_sizes_v2(const vea_inputs_v2 *inputs, vea_sizes_v2 *sizes) {
-    VEA_CHECK_STRUCT(vea_inputs_v2, inputs);
+vea_status vea_inputs_sizes(const vea_inputs *inputs, vea_sizes *sizes) {
+    VEA_CHECK_GIVEN(inputs);
     const vea_tensor *q = &inputs->q;
     const bool is_wide = (q->dtype == VEA_F16 || q->dtype == VEA_BF16) && inputs->k.dtype != VEA_I8;
     VEA_TRY(vea_check_typed("q", q, is_wide ? q->dtype : VEA_I8));
     VEA_TRY(vea_check_typed("k", &inputs->k, q->dtype));
     VEA_TRY(vea_check_typed("v", &inputs->v, VEA_E4M3));
-    const vea_problem_v2 common = {sizeof common, *q, inputs->k, inputs->v, inputs->layout, inputs->pattern};
+    const vea_problem common = {sizeof common, *q, inputs->k, inputs->v, inputs->layout, inputs->pattern};
     VEA_TRY(check_attention(&common, inputs->v_packed, sizes));
     VEA_TRY(vea_check_typed("k_scale", &inputs->k_scale, VEA_F32));
     if (inputs->v_packed && vea_given(&inputs->pattern->cu_seqlens_k))

@@ -7,7 +7,7 @@
 enum { VEA_PACKED_KEY_UNIT = 64 }; /* a caller's packed V is padded to a multiple of this */
 
 /* The inputs' tensors by number, below VEA_INPUT_PARTS, so that no code but this lists them. */
-const vea_tensor *vea_input_part(const vea_inputs_v2 *inputs, vea_part part);
+const vea_tensor *vea_input_part(const vea_inputs *inputs, vea_part part);
 const char *vea_input_name(vea_part part);
 
 /* The shape of q or out, in a layout. */

@@ -15,10 +15,9 @@ static vea_status move_floats(const vea_tensor *tensor, vea_device device, vea_r
     return VEA_OK;
 }
 
-vea_status vea_move_problem(const vea_problem_v2 *problem, vea_device device, vea_reader reader,
+vea_status vea_move_problem(const vea_problem *problem, vea_device device, vea_reader reader,
                             vea_moved_problem *moved) {
-    *moved = (vea_moved_problem){
-        .problem = {.size = sizeof moved->problem, .layout = problem->layout, .pattern = &moved->pattern}};
+    *moved = (vea_moved_problem){.problem = {.layout = problem->layout, .pattern = &moved->pattern}};
     VEA_TRY(move_floats(&problem->q, device, reader, &moved->problem.q));
     VEA_TRY(move_floats(&problem->k, device, reader, &moved->problem.k));
     VEA_TRY(move_floats(&problem->v, device, reader, &moved->problem.v));

@@ -6,7 +6,7 @@
 
 /* `problem` points at `pattern`, so the struct must stay where it is. */
 typedef struct vea_moved_problem {
-    vea_problem_v2 problem;
+    vea_problem problem;
     vea_pattern pattern;
 } vea_moved_problem;
 
@@ -14,7 +14,7 @@ typedef struct vea_moved_problem {
 typedef enum vea_reader { VEA_FOR_VARIANTS, VEA_FOR_FP64 } vea_reader;
 
 /* Tensors that are readable where they are are shared. Release `moved` even after a failure. */
-vea_status vea_move_problem(const vea_problem_v2 *problem, vea_device device, vea_reader reader,
+vea_status vea_move_problem(const vea_problem *problem, vea_device device, vea_reader reader,
                             vea_moved_problem *moved);
 void vea_moved_problem_release(vea_moved_problem *moved);
 

@@ -70,8 +70,8 @@ static vea_status check_factor(const char *name, double value) {
     return vea_fail(VEA_INVALID, "%s is %g, and must be positive and within FP32's range", name, value);
 }
 
-static vea_status check_options(const vea_variant *variant, const vea_problem_v2 *problem,
-                                const vea_quantize_options_v2 *options) {
+static vea_status check_options(const vea_variant *variant, const vea_problem *problem,
+                                const vea_quantize_options *options) {
     VEA_TRY(check_factor("v_range", options->v_range));
     VEA_TRY(check_factor("q_clip", options->q_clip));
     VEA_TRY(check_factor("k_clip", options->k_clip));
@@ -88,13 +88,13 @@ static vea_status check_options(const vea_variant *variant, const vea_problem_v2
     return VEA_OK;
 }
 
-vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem_v2 *problem,
-                                 const vea_quantize_options_v2 *options, vea_quantize_plan *plan) {
-    *plan = (vea_quantize_plan){.sizes.size = sizeof plan->sizes};
-    VEA_TRY(vea_problem_sizes_v2(problem, &plan->sizes));
+vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
+                                 const vea_quantize_options *options, vea_quantize_plan *plan) {
+    *plan = (vea_quantize_plan){0};
+    VEA_TRY(vea_problem_sizes(problem, &plan->sizes));
     VEA_TRY(vea_variant_takes(variant, 0));
     options = options ? options : variant->info.defaults;
-    VEA_CHECK_STRUCT(vea_quantize_options_v2, options);
+    VEA_CHECK_GIVEN(options);
     plan->options = *options;
     const vea_granularity granularity =
         options->granularity ? options->granularity : variant->info.defaults->granularity;
@@ -126,8 +126,8 @@ static bool scales_suit(const vea_tensor *scales, const vea_sight *sight, int32_
     return made.span == 0 || one_group || memcmp(&made, &wanted, sizeof made) == 0;
 }
 
-static vea_status refuse_scales(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                                const vea_sight *sight, const vea_geometry *geometry) {
+static vea_status refuse_scales(const vea_variant *variant, const vea_inputs *inputs, const vea_sight *sight,
+                                const vea_geometry *geometry) {
     const vea_granularity of_k =
         inputs->granularity ? inputs->granularity : variant->info.defaults->granularity;
     const vea_granularity of_q = inputs->q_granularity ? inputs->q_granularity : of_k;
@@ -142,7 +142,7 @@ static vea_status refuse_scales(const vea_variant *variant, const vea_inputs_v2 
 }
 
 /* Unless the inputs say otherwise, Q has K's granularity, or else a scale for each row. */
-static vea_status match_granularity(const vea_variant *variant, const vea_inputs_v2 *inputs,
+static vea_status match_granularity(const vea_variant *variant, const vea_inputs *inputs,
                                     vea_quantize_plan *plan) {
     const vea_sight sight = vea_sight_of(inputs->pattern, &plan->sizes);
     const vea_geometry *geometry = &plan->geometry;
@@ -163,10 +163,9 @@ static vea_status match_granularity(const vea_variant *variant, const vea_inputs
     return refuse_scales(variant, inputs, &sight, geometry);
 }
 
-vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                              vea_quantize_plan *plan) {
-    *plan = (vea_quantize_plan){.sizes.size = sizeof plan->sizes};
-    VEA_TRY(vea_inputs_sizes_v2(inputs, &plan->sizes));
+vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan) {
+    *plan = (vea_quantize_plan){0};
+    VEA_TRY(vea_inputs_sizes(inputs, &plan->sizes));
     VEA_TRY(vea_variant_takes(variant, 0));
     plan->qk_dtype = inputs->q.dtype;
     const bool is_wide = variant->info.features & VEA_FEATURE_WIDE_QK;
@@ -186,8 +185,8 @@ vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *i
     return VEA_OK;
 }
 
-vea_status vea_inputs_granularity_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                                     vea_granularity *granularity, vea_granularity *q_granularity) {
+vea_status vea_inputs_granularity(const vea_variant *variant, const vea_inputs *inputs,
+                                  vea_granularity *granularity, vea_granularity *q_granularity) {
     vea_quantize_plan plan;
     VEA_TRY(vea_plan_of_inputs(variant, inputs, &plan));
     *granularity = plan.options.granularity;

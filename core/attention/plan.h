@@ -5,12 +5,11 @@
 #include "quantize/plan.h"
 
 /* Checks a problem, and a variant's options for it (NULL for its defaults). */
-vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem_v2 *problem,
-                                 const vea_quantize_options_v2 *options, vea_quantize_plan *plan);
+vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
+                                 const vea_quantize_options *options, vea_quantize_plan *plan);
 
 /* Checks inputs, and gives as much of the plan that made them as a run needs. */
-vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                              vea_quantize_plan *plan);
+vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan);
 
 /* How many scales a head of so many rows has. */
 int64_t vea_group_count(const vea_sight *sight, vea_groups groups, int32_t rows);

@@ -16,7 +16,7 @@
 static const vea_device cpu = {VEA_CPU, 0};
 
 /* Q, K and V are new in the problem's layout. The others are the staged parts themselves. */
-static vea_status new_operands(const vea_problem_v2 *problem, vea_staged *staged, vea_inputs_v2 *inputs) {
+static vea_status new_operands(const vea_problem *problem, vea_staged *staged, vea_inputs *inputs) {
     const vea_tensor *const floats[] = {&problem->q, &problem->k, &problem->v};
     for (vea_part part = 0; part <= VEA_PART_V; part++) {
         vea_tensor *codes = (vea_tensor *)vea_input_part(inputs, part);
@@ -29,8 +29,8 @@ static vea_status new_operands(const vea_problem_v2 *problem, vea_staged *staged
     return VEA_OK;
 }
 
-static vea_status quantize_on_gpu(const vea_problem_v2 *problem, const vea_staged *staged,
-                                  const vea_inputs_v2 *inputs) {
+static vea_status quantize_on_gpu(const vea_problem *problem, const vea_staged *staged,
+                                  const vea_inputs *inputs) {
     const vea_tensor absent = {0};
     const vea_launch launch = vea_staged_launch(staged, &absent, &absent);
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, staged->device.index, NULL));
@@ -38,8 +38,8 @@ static vea_status quantize_on_gpu(const vea_problem_v2 *problem, const vea_stage
     return vea_unstage(staged, inputs);
 }
 
-static vea_status quantize(const vea_variant *variant, const vea_problem_v2 *problem, vea_staged *staged,
-                           vea_inputs_v2 *inputs) {
+static vea_status quantize(const vea_variant *variant, const vea_problem *problem, vea_staged *staged,
+                           vea_inputs *inputs) {
     VEA_TRY(vea_staged_start(staged, variant, problem->pattern, problem->q.device, 1));
     vea_staged_describe_quantized(staged);
     vea_staged_describe_scratch(staged);
@@ -64,8 +64,8 @@ static vea_status all_finite(const vea_tensor *scales, bool *finite) {
 }
 
 /* Any non-finite input shows in the scales, so the inputs themselves are searched only then. */
-static vea_status refuse_nonfinite(const vea_problem_v2 *problem, const vea_sizes_v2 *sizes,
-                                   const vea_inputs_v2 *inputs) {
+static vea_status refuse_nonfinite(const vea_problem *problem, const vea_sizes *sizes,
+                                   const vea_inputs *inputs) {
     bool finite = true;
     for (vea_part part = VEA_PART_Q_SCALE; part <= VEA_PART_V_SCALE; part++)
         VEA_TRY(all_finite(vea_input_part(inputs, part), &finite));
@@ -83,24 +83,22 @@ static vea_status refuse_nonfinite(const vea_problem_v2 *problem, const vea_size
                     "quantizing overflows FP32: q, k or v is too large, or a clip or v_range too extreme");
 }
 
-vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem_v2 *problem,
-                               const vea_quantize_options_v2 *options, bool scales_v_tiles,
-                               vea_inputs_v2 *inputs) {
-    VEA_CHECK_STRUCT(vea_inputs_v2, inputs);
-    *inputs = (vea_inputs_v2){.size = inputs->size};
+vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem *problem,
+                               const vea_quantize_options *options, bool scales_v_tiles, vea_inputs *inputs) {
+    VEA_CHECK_GIVEN(inputs);
+    *inputs = (vea_inputs){0};
     vea_staged staged = {0};
     const vea_quantize_plan *plan = &staged.plan;
     VEA_TRY(vea_plan_quantization(variant, problem, options, &staged.plan));
     staged.plan.scales_v_tiles &= scales_v_tiles;
     staged.plan.options.one_pass &= scales_v_tiles;
     VEA_TRY(vea_pattern_check_values(problem->pattern, &plan->sizes));
-    *inputs = (vea_inputs_v2){.size = inputs->size,
-                              .rotated = plan->options.rotate,
-                              .layout = problem->layout,
-                              .granularity = plan->options.granularity,
-                              .q_groups = plan->q_groups,
-                              .k_groups = plan->k_groups,
-                              .pattern = problem->pattern};
+    *inputs = (vea_inputs){.rotated = plan->options.rotate,
+                           .layout = problem->layout,
+                           .granularity = plan->options.granularity,
+                           .q_groups = plan->q_groups,
+                           .k_groups = plan->k_groups,
+                           .pattern = problem->pattern};
     if (plan->options.q_granularity != plan->options.granularity)
         inputs->q_granularity = plan->options.q_granularity;
     vea_moved_problem readable;
@@ -112,11 +110,11 @@ vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem_v2 
     if (status == VEA_OK)
         status = refuse_nonfinite(problem, &plan->sizes, inputs);
     if (status != VEA_OK)
-        vea_inputs_release_v2(inputs);
+        vea_inputs_release(inputs);
     return status;
 }
 
-vea_status vea_quantize_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                           const vea_quantize_options_v2 *options, vea_inputs_v2 *inputs) {
+vea_status vea_quantize(const vea_variant *variant, const vea_problem *problem,
+                        const vea_quantize_options *options, vea_inputs *inputs) {
     return vea_quantize_inputs(variant, problem, options, true, inputs);
 }

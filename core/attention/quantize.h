@@ -4,10 +4,9 @@
 
 #include "vea.h"
 
-/* vea_quantize_v2. Without `scales_v_tiles` it makes no v_tile_scale, for callers who have no place for one.
+/* vea_quantize. Without `scales_v_tiles` it makes no v_tile_scale, for callers who have no place for one.
  */
-vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem_v2 *problem,
-                               const vea_quantize_options_v2 *options, bool scales_v_tiles,
-                               vea_inputs_v2 *inputs);
+vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem *problem,
+                               const vea_quantize_options *options, bool scales_v_tiles, vea_inputs *inputs);
 
 #endif

@@ -20,21 +20,21 @@ static vea_status narrow_capture(const char *axis, vea_range *captured, vea_rang
     return VEA_OK;
 }
 
-static vea_status resolve_selections(const vea_staged *staged, const vea_run_options_v2 *options,
+static vea_status resolve_selections(const vea_staged *staged, const vea_run_options *options,
                                      vea_run_result *result) {
     const int32_t tiles = (int32_t)vea_pieces(staged->plan.sizes.kv_len, staged->plan.geometry.tile_keys);
     vea_selection *computed = &result->computed, *captured = &result->captured;
     *computed = options->only;
     computed->tiles = (vea_range){0, 0};
-    VEA_TRY(vea_selection_resolve_v2(computed, &staged->plan.sizes, tiles));
+    VEA_TRY(vea_selection_resolve(computed, &staged->plan.sizes, tiles));
     *captured = options->capture_selection;
     VEA_TRY(narrow_capture("batch", &captured->batch, computed->batch));
     VEA_TRY(narrow_capture("head", &captured->heads, computed->heads));
     VEA_TRY(narrow_capture("rows", &captured->rows, computed->rows));
-    return vea_selection_resolve_v2(captured, &staged->plan.sizes, tiles);
+    return vea_selection_resolve(captured, &staged->plan.sizes, tiles);
 }
 
-static vea_status check_into(const vea_tensor *into, const vea_inputs_v2 *inputs, vea_dtype dtype,
+static vea_status check_into(const vea_tensor *into, const vea_inputs *inputs, vea_dtype dtype,
                              const int64_t shape[4]) {
     VEA_TRY(vea_check_tensor("into", into, dtype, 4, shape));
     for (vea_part part = 0; part < VEA_INPUT_PARTS; part++)
@@ -47,7 +47,7 @@ static vea_tensor retained(vea_tensor view) {
     return view;
 }
 
-static vea_status new_results(const vea_inputs_v2 *inputs, const vea_run_options_v2 *options,
+static vea_status new_results(const vea_inputs *inputs, const vea_run_options *options,
                               vea_prepared_run *run) {
     const vea_window work = vea_window_of(&run->result.computed);
     const vea_dtype dtype = options->out_dtype ? options->out_dtype : VEA_BF16;
@@ -68,7 +68,7 @@ static vea_status new_results(const vea_inputs_v2 *inputs, const vea_run_options
 /* The launch writes straight to the results where it can. A kernel computes the whole problem, whatever
  * part is wanted, and a model that part alone. */
 static vea_status choose_outputs(vea_layout layout, vea_device device, vea_prepared_run *run) {
-    const vea_sizes_v2 *sizes = &run->inputs.staged.plan.sizes;
+    const vea_sizes *sizes = &run->inputs.staged.plan.sizes;
     const vea_tensor out = vea_view_by_head(run->result.out, layout);
     const int64_t whole[] = {sizes->batch, sizes->heads, sizes->q_len, sizes->v_dim};
     const bool more_than_wanted =
@@ -83,8 +83,8 @@ static vea_status choose_outputs(vea_layout layout, vea_device device, vea_prepa
     return VEA_OK;
 }
 
-vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                           const vea_run_options_v2 *options, vea_prepared_run *run) {
+vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs *inputs,
+                           const vea_run_options *options, vea_prepared_run *run) {
     *run = (vea_prepared_run){0};
     const vea_staged *staged = &run->inputs.staged;
     VEA_TRY(vea_stage(variant, inputs, options->device, options->splits, &run->inputs));
@@ -127,7 +127,7 @@ vea_status vea_enqueue_run(const vea_prepared_run *run, void *stream) {
     return vea_variant_launch(staged->variant, &run->launch, staged->device.index, stream, false);
 }
 
-static vea_status execute(vea_layout layout, const vea_run_options_v2 *options, const vea_prepared_run *run) {
+static vea_status execute(vea_layout layout, const vea_run_options *options, const vea_prepared_run *run) {
     if (options->device.kind == VEA_CPU) {
         const vea_window work = vea_window_of(&run->result.computed);
         const vea_operands operands = vea_staged_operands(&run->inputs.staged);
@@ -141,11 +141,11 @@ static vea_status execute(vea_layout layout, const vea_run_options_v2 *options, 
     return deliver(run->result.lse, run->lse, &run->result.computed);
 }
 
-vea_status vea_run_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                      const vea_run_options_v2 *options, vea_run_result *result) {
+vea_status vea_run(const vea_variant *variant, const vea_inputs *inputs, const vea_run_options *options,
+                   vea_run_result *result) {
     vea_prepared_run run;
     *result = (vea_run_result){0};
-    VEA_CHECK_STRUCT(vea_run_options_v2, options);
+    VEA_CHECK_GIVEN(options);
     if (options->stream && options->device.kind != VEA_CPU) /* the inputs may still be on their way */
         VEA_TRY(vea_gpu_synchronize(options->device.index, options->stream));
     vea_status status = vea_prepare_run(variant, inputs, options, &run);

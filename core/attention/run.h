@@ -12,8 +12,8 @@ typedef struct vea_prepared_run {
 } vea_prepared_run;
 
 /* Release `run` even after a failure. */
-vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                           const vea_run_options_v2 *options, vea_prepared_run *run);
+vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs *inputs,
+                           const vea_run_options *options, vea_prepared_run *run);
 void vea_prepared_run_release(vea_prepared_run *run);
 
 /* Sorts the tiles and launches the kernel. Neither waits nor allocates. */

@@ -21,7 +21,7 @@ vea_status vea_staged_start(vea_staged *staged, const vea_variant *variant, cons
 
 void vea_staged_describe(vea_staged *staged, vea_part part) {
     const vea_quantize_plan *plan = &staged->plan;
-    const vea_sizes_v2 *sizes = &plan->sizes;
+    const vea_sizes *sizes = &plan->sizes;
     const vea_sight *sight = &staged->sight;
     const bool on_host = staged->device.kind == VEA_CPU;
     const int64_t batch = sizes->batch, sequences = sizes->sequences, heads = sizes->heads,
@@ -79,7 +79,7 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
 
 void vea_staged_describe_quantized(vea_staged *staged) {
     const vea_quantize_plan *plan = &staged->plan;
-    const vea_quantize_options_v2 *options = &plan->options;
+    const vea_quantize_options *options = &plan->options;
     const bool centres_k = options->smooth_k && !plan->keeps_qk;
     const bool wanted[VEA_PART_STATISTICS + 1] = {
         [VEA_PART_V_MEAN] = options->smooth_v,
@@ -138,7 +138,7 @@ static int32_t first_mask(const vea_sight *sight) {
 vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, const vea_tensor *lse) {
     const vea_tensor *parts = staged->parts;
     const vea_quantize_plan *plan = &staged->plan;
-    const vea_sizes_v2 *sizes = &plan->sizes;
+    const vea_sizes *sizes = &plan->sizes;
     const bool is_wide = plan->qk_dtype != VEA_I8, codes_q = !is_wide && !vea_given(&parts[VEA_PART_Q]);
     const int32_t tile = plan->geometry.tile_keys;
     vea_launch launch = {

@@ -9,7 +9,7 @@
 #include "tensor/borrowed.h"
 
 /* Each part from `first` on but V, beside the caller's tensor for it, as views of one shape. */
-static vea_status copy_all_but_v(const vea_staged *staged, const vea_inputs_v2 *inputs, vea_part first,
+static vea_status copy_all_but_v(const vea_staged *staged, const vea_inputs *inputs, vea_part first,
                                  bool staging) {
     for (vea_part part = first; part < VEA_INPUT_PARTS; part++) {
         if (part == VEA_PART_V || !vea_given(&staged->parts[part]))
@@ -35,7 +35,7 @@ static vea_status bring(const vea_tensor *tensor, vea_layout layout, vea_device 
     return VEA_OK;
 }
 
-static vea_status stage_v(const vea_inputs_v2 *inputs, const vea_staged *staged) {
+static vea_status stage_v(const vea_inputs *inputs, const vea_staged *staged) {
     const vea_tensor absent = {0};
     const vea_launch launch = vea_staged_launch(staged, &absent, &absent);
     vea_tensor v = {0};
@@ -49,8 +49,8 @@ static vea_status stage_v(const vea_inputs_v2 *inputs, const vea_staged *staged)
     return status;
 }
 
-vea_status vea_stage(const vea_variant *variant, const vea_inputs_v2 *inputs, vea_device device,
-                     int32_t splits, vea_staged_inputs *copy) {
+vea_status vea_stage(const vea_variant *variant, const vea_inputs *inputs, vea_device device, int32_t splits,
+                     vea_staged_inputs *copy) {
     *copy = (vea_staged_inputs){0};
     vea_staged *staged = &copy->staged;
     const bool for_model = device.kind == VEA_CPU;
@@ -80,7 +80,7 @@ void vea_staged_inputs_release(vea_staged_inputs *copy) {
     vea_pattern_release(&copy->pattern);
 }
 
-vea_status vea_unstage(const vea_staged *staged, const vea_inputs_v2 *inputs) {
+vea_status vea_unstage(const vea_staged *staged, const vea_inputs *inputs) {
     const vea_tensor absent = {0}, v = vea_view_by_head(inputs->v, inputs->layout);
     const vea_launch launch = vea_staged_launch(staged, &absent, &absent);
     VEA_TRY(copy_all_but_v(staged, inputs, VEA_PART_Q, false));

@@ -11,11 +11,11 @@ typedef struct vea_staged_inputs {
 } vea_staged_inputs;
 
 /* Checks the inputs and copies them. Release `copy` even after a failure. */
-vea_status vea_stage(const vea_variant *variant, const vea_inputs_v2 *inputs, vea_device device,
-                     int32_t splits, vea_staged_inputs *copy);
+vea_status vea_stage(const vea_variant *variant, const vea_inputs *inputs, vea_device device, int32_t splits,
+                     vea_staged_inputs *copy);
 void vea_staged_inputs_release(vea_staged_inputs *copy);
 
 /* The way back from a GPU: fills the tensors of `inputs`, which are zeros of the logical shapes. */
-vea_status vea_unstage(const vea_staged *staged, const vea_inputs_v2 *inputs);
+vea_status vea_unstage(const vea_staged *staged, const vea_inputs *inputs);
 
 #endif

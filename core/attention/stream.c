@@ -15,7 +15,7 @@
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 
-static vea_status check_output(const char *name, const vea_tensor *output, const vea_problem_v2 *problem) {
+static vea_status check_output(const char *name, const vea_tensor *output, const vea_problem *problem) {
     if (!vea_on_device(output, problem->q.device))
         return vea_fail(VEA_INVALID, "%s must be on q's device", name);
     VEA_TRY(vea_check_apart(name, output, "q", &problem->q));
@@ -24,9 +24,9 @@ static vea_status check_output(const char *name, const vea_tensor *output, const
     return vea_pattern_check_apart(name, output, problem->pattern);
 }
 
-static vea_status check_outputs(const vea_staged *staged, const vea_problem_v2 *problem,
-                                const vea_attention_call_v2 *call) {
-    const vea_sizes_v2 *sizes = &staged->plan.sizes;
+static vea_status check_outputs(const vea_staged *staged, const vea_problem *problem,
+                                const vea_attention_call *call) {
+    const vea_sizes *sizes = &staged->plan.sizes;
     const vea_tensor *out = &call->out;
     int64_t shape[4];
     vea_rows_shape(problem->layout, sizes->batch, sizes->heads, sizes->q_len, sizes->v_dim, shape);
@@ -45,7 +45,7 @@ static vea_status check_outputs(const vea_staged *staged, const vea_problem_v2 *
     return vea_tensor_is_contiguous(&call->lse) ? VEA_OK : vea_fail(VEA_INVALID, "lse must be contiguous");
 }
 
-static vea_status check_for_stream(const vea_staged *staged, const vea_problem_v2 *problem) {
+static vea_status check_for_stream(const vea_staged *staged, const vea_problem *problem) {
     if (!vea_gpu_quantizer_reads(problem->q.dtype) || !vea_gpu_quantizer_reads(problem->k.dtype) ||
         !vea_gpu_quantizer_reads(problem->v.dtype))
         return vea_fail(VEA_UNSUPPORTED, "on a stream, q, k and v must have dtype f32, f16 or bf16");
@@ -61,10 +61,10 @@ static vea_status refuse_with_kept_kv(const vea_quantize_plan *plan) {
 }
 
 /* Leaves `staged` with the parts of the call, but no memory. */
-static vea_status plan_call(const vea_variant *variant, const vea_problem_v2 *problem,
-                            const vea_quantize_options_v2 *options, const vea_attention_call_v2 *call,
+static vea_status plan_call(const vea_variant *variant, const vea_problem *problem,
+                            const vea_quantize_options *options, const vea_attention_call *call,
                             vea_staged *staged) {
-    VEA_CHECK_STRUCT(vea_attention_call_v2, call);
+    VEA_CHECK_GIVEN(call);
     VEA_TRY(vea_plan_quantization(variant, problem, options, &staged->plan));
     staged->plan.kv_is_kept = call->kept_kv.data || call->kept_kv.bytes;
     if (staged->plan.kv_is_kept)
@@ -78,9 +78,9 @@ static vea_share workspace_share(const vea_staged *staged) {
     return staged->plan.kv_is_kept ? VEA_CALL_SHARE : VEA_BOTH_SHARES;
 }
 
-vea_status vea_attention_workspace_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                                      const vea_quantize_options_v2 *options,
-                                      const vea_attention_call_v2 *call, size_t *bytes) {
+vea_status vea_attention_workspace(const vea_variant *variant, const vea_problem *problem,
+                                   const vea_quantize_options *options, const vea_attention_call *call,
+                                   size_t *bytes) {
     vea_staged staged = {0};
     VEA_TRY(plan_call(variant, problem, options, call, &staged));
     *bytes = staged.device.kind == VEA_CPU ? 0 : vea_share_bytes(&staged, workspace_share(&staged));
@@ -88,7 +88,7 @@ vea_status vea_attention_workspace_v2(const vea_variant *variant, const vea_prob
 }
 
 /* Release `staged` and `pattern` even after a failure. */
-static vea_status quantize_on_cpu(vea_staged *staged, vea_problem_v2 problem, vea_pattern *pattern) {
+static vea_status quantize_on_cpu(vea_staged *staged, vea_problem problem, vea_pattern *pattern) {
     VEA_TRY(vea_pattern_check_values(problem.pattern, &staged->plan.sizes));
     VEA_TRY(vea_pattern_for_kernels(problem.pattern, staged->device, pattern));
     problem.pattern = pattern;
@@ -97,9 +97,9 @@ static vea_status quantize_on_cpu(vea_staged *staged, vea_problem_v2 problem, ve
     return vea_quantize_on_cpu(&problem, &staged->plan, staged->parts);
 }
 
-static vea_status run_model(const vea_staged *staged, const vea_problem_v2 *problem, const vea_tensor *out,
+static vea_status run_model(const vea_staged *staged, const vea_problem *problem, const vea_tensor *out,
                             const vea_tensor *lse) {
-    const vea_sizes_v2 *sizes = &staged->plan.sizes;
+    const vea_sizes *sizes = &staged->plan.sizes;
     const vea_launch launch = vea_staged_launch(staged, out, lse);
     vea_operands operands = vea_staged_operands(staged);
     if (staged->plan.keeps_qk) {
@@ -111,8 +111,8 @@ static vea_status run_model(const vea_staged *staged, const vea_problem_v2 *prob
                          &(vea_window){.batches = sizes->batch, .heads = sizes->heads, .rows = sizes->q_len});
 }
 
-vea_status vea_attention_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                            const vea_quantize_options_v2 *options, const vea_attention_call_v2 *call) {
+vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
+                         const vea_quantize_options *options, const vea_attention_call *call) {
     vea_staged staged = {0};
     VEA_TRY(plan_call(variant, problem, options, call, &staged));
     VEA_TRY(check_outputs(&staged, problem, call));
@@ -141,7 +141,7 @@ vea_status vea_attention_v2(const vea_variant *variant, const vea_problem_v2 *pr
 
 /* ---- Keeping K and V ---- */
 
-static vea_status check_key_pattern(const vea_pattern *pattern, const vea_sizes_v2 *sizes) {
+static vea_status check_key_pattern(const vea_pattern *pattern, const vea_sizes *sizes) {
     const uint32_t others = vea_pattern_features(pattern, sizes) & ~(VEA_FEATURE_MASK | VEA_FEATURE_V_DIM);
     if (!others && !pattern->causal)
         return VEA_OK;
@@ -149,8 +149,7 @@ static vea_status check_key_pattern(const vea_pattern *pattern, const vea_sizes_
                     others ? vea_feature_name(others & -others) : "a causal mask");
 }
 
-static vea_status fill_kept(vea_staged *staged, const vea_problem_v2 *problem, vea_buffer kept,
-                            void *stream) {
+static vea_status fill_kept(vea_staged *staged, const vea_problem *problem, vea_buffer kept, void *stream) {
     if (staged->device.kind == VEA_CPU) {
         vea_pattern pattern = {0};
         VEA_TRY(vea_lay_out(staged, VEA_KV_SHARE, "kept", kept));
@@ -171,17 +170,16 @@ static vea_status fill_kept(vea_staged *staged, const vea_problem_v2 *problem, v
     return vea_quantize_on_gpu(problem, &staged->plan, staged->parts, &launch, stream, NULL);
 }
 
-vea_status vea_keep_kv(const vea_variant *variant, const vea_problem_v2 *problem,
-                       const vea_quantize_options_v2 *options, vea_buffer *kept, void *stream) {
-    VEA_CHECK_STRUCT(vea_problem_v2, problem);
+vea_status vea_keep_kv(const vea_variant *variant, const vea_problem *problem,
+                       const vea_quantize_options *options, vea_buffer *kept, void *stream) {
+    VEA_CHECK_GIVEN(problem);
     VEA_TRY(vea_check_floats("k", &problem->k));
     /* Each head's first key stands in for a query that sees all the keys that count. */
-    vea_problem_v2 keys = *problem;
+    vea_problem keys = *problem;
     keys.q =
         problem->k.rank == 4 ? vea_view_slice(problem->k, vea_row_axis(problem->layout), 0, 1) : problem->k;
     vea_staged staged = {0};
-    VEA_TRY(plan_call(variant, &keys, options,
-                      &(vea_attention_call_v2){.size = sizeof(vea_attention_call_v2), .splits = 1}, &staged));
+    VEA_TRY(plan_call(variant, &keys, options, &(vea_attention_call){.splits = 1}, &staged));
     VEA_TRY(refuse_with_kept_kv(&staged.plan));
     VEA_TRY(check_key_pattern(keys.pattern, &staged.plan.sizes));
     staged.parts[VEA_PART_Q] = staged.parts[VEA_PART_Q_SCALE] = (vea_tensor){0};

@@ -13,7 +13,7 @@
 static const vea_device host = {VEA_CPU, 0};
 
 /* Only a bias makes the tiles depend on Q and K. Release `copy` even after a failure. */
-static vea_status stage_for_visits(const vea_variant *variant, const vea_inputs_v2 *inputs,
+static vea_status stage_for_visits(const vea_variant *variant, const vea_inputs *inputs,
                                    vea_staged_inputs *copy) {
     VEA_TRY(vea_plan_of_inputs(variant, inputs, &copy->staged.plan));
     if (vea_given(&inputs->pattern->bias))
@@ -23,16 +23,16 @@ static vea_status stage_for_visits(const vea_variant *variant, const vea_inputs_
     return vea_staged_start(&copy->staged, variant, &copy->pattern, host, 1);
 }
 
-vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                             const vea_selection *part, vea_tensor *kinds) {
+vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs *inputs, const vea_selection *part,
+                             vea_tensor *kinds) {
     vea_staged_inputs copy = {0};
     const vea_quantize_plan *plan = &copy.staged.plan;
     vea_selection resolved = part ? *part : (vea_selection){0};
     *kinds = (vea_tensor){0};
     vea_status status = stage_for_visits(variant, inputs, &copy);
     if (status == VEA_OK)
-        status = vea_selection_resolve_v2(&resolved, &plan->sizes,
-                                          (int32_t)vea_pieces(plan->sizes.kv_len, plan->geometry.tile_keys));
+        status = vea_selection_resolve(&resolved, &plan->sizes,
+                                       (int32_t)vea_pieces(plan->sizes.kv_len, plan->geometry.tile_keys));
     if (status == VEA_OK && !variant->arithmetic) {
         status = vea_pattern_tiles(inputs->pattern, &plan->sizes, plan->geometry.block_rows,
                                    plan->geometry.tile_keys, part, kinds);
@@ -86,8 +86,8 @@ vea_status vea_count_splits(const vea_variant *variant, const vea_sight *sight, 
     return VEA_OK;
 }
 
-vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pattern,
-                              const vea_sizes_v2 *sizes, int32_t splits, int32_t *parts) {
+vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes *sizes,
+                              int32_t splits, int32_t *parts) {
     const vea_kernel_set *set = NULL;
     VEA_TRY(vea_pattern_check_values(pattern, sizes));
     VEA_TRY(vea_variant_kernels(variant, sizes->head_dim, sizes->v_dim, &set));
@@ -95,7 +95,7 @@ vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pat
     return vea_count_splits(variant, &sight, set->padded_v_dim, splits, parts);
 }
 
-vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes_v2 *sizes,
+vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes *sizes,
                            int32_t sequence, int32_t parts, int32_t part, vea_range *tiles) {
     VEA_TRY(vea_variant_takes(variant, 0));
     VEA_TRY(vea_pattern_check_values(pattern, sizes));

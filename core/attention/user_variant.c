@@ -7,7 +7,7 @@
 
 #include "fail.h"
 
-enum { MAX_THREADS = 1024, MAX_SETS = 8, MIN_TILE_KEYS = 32, MAX_TILE_KEYS = 128, FEATURES_VERSION = 2 };
+enum { MAX_THREADS = 1024, MAX_SETS = 8, MIN_TILE_KEYS = 32, MAX_TILE_KEYS = 128 };
 
 /* vea_enter_launcher, of kernels/own_launch.cuh. */
 typedef const char *own_launcher(const vea_launch *launch, int gpu, void *stream);
@@ -37,16 +37,12 @@ static vea_status launch_own(vea_kernel_call *call, const vea_geometry *geometry
                  : VEA_OK;
 }
 
-static vea_status check_contract(const vea_user_kernel_v2 *kernel) {
-    if (kernel->contract_version < 1 || kernel->contract_version > VEA_CONTRACT_VERSION)
+static vea_status check_contract(const vea_user_kernel *kernel) {
+    if (kernel->contract_version != VEA_CONTRACT_VERSION)
         return vea_fail(VEA_UNSUPPORTED,
-                        "kernel '%s' is for version %d of the contract, and this vea knows 1 to %d",
+                        "kernel '%s' was compiled for version %d of the contract, and this vea has version "
+                        "%d: compile it again",
                         kernel->name, kernel->contract_version, VEA_CONTRACT_VERSION);
-    const bool is_wide = kernel->like->info.features & VEA_FEATURE_WIDE_QK;
-    if (kernel->contract_version < FEATURES_VERSION && (kernel->features || kernel->launch || is_wide))
-        return vea_fail(VEA_UNSUPPORTED,
-                        "kernel '%s' needs version %d of the contract for its features or its launch",
-                        kernel->name, FEATURES_VERSION);
     const uint32_t extra = kernel->features & ~kernel->like->info.features;
     const char *name = vea_feature_name(extra & -extra);
     if (extra)
@@ -64,7 +60,7 @@ static vea_status check_contract(const vea_user_kernel_v2 *kernel) {
     return VEA_OK;
 }
 
-static vea_status check_sizes(const vea_user_kernel_v2 *kernel) {
+static vea_status check_sizes(const vea_user_kernel *kernel) {
     const int32_t keys = kernel->tile_keys;
     if (kernel->threads < 1 || kernel->threads > MAX_THREADS)
         return vea_fail(VEA_INVALID, "a block has 1 to %d threads, not %d", MAX_THREADS, kernel->threads);
@@ -88,7 +84,7 @@ static const char *keep_string(char **free_text, const char *text) {
 }
 
 /* The one set of a kernel that is not launched as `like` is. */
-static vea_status describe_own_set(const vea_user_kernel_v2 *kernel, user_variant *user, char **free_text) {
+static vea_status describe_own_set(const vea_user_kernel *kernel, user_variant *user, char **free_text) {
     const vea_kernel_set *like = NULL;
     vea_variant *variant = &user->variant;
     VEA_TRY(check_sizes(kernel));
@@ -106,13 +102,12 @@ static vea_status describe_own_set(const vea_user_kernel_v2 *kernel, user_varian
     set->geometry.clock_roles = keep_string(free_text, kernel->clock_roles);
     set->entries[0] = set->entries[1] = set->entries[2] = keep_string(free_text, kernel->entry);
 
-    /* The first version of the contract kept the model whatever the blocks. */
-    const bool has_own_rows = kernel->block_rows != like->geometry.block_rows && kernel->contract_version > 1;
-    if (has_own_rows || set->geometry.tile_keys != like->geometry.tile_keys) {
+    if (kernel->block_rows != like->geometry.block_rows ||
+        set->geometry.tile_keys != like->geometry.tile_keys) {
         variant->arithmetic = NULL;
-        variant->first_info.arithmetic = variant->info.arithmetic = NULL;
+        variant->info.arithmetic = NULL;
     }
-    variant->first_info.max_head_dim = variant->info.max_head_dim = kernel->padded_dim;
+    variant->info.max_head_dim = kernel->padded_dim;
     variant->launcher = kernel->launch == VEA_LAUNCH_OWN ? launch_own : launch_on_grid;
     variant->workspace_bytes = NULL;
     variant->architectures = vea_every_architecture;
@@ -121,7 +116,7 @@ static vea_status describe_own_set(const vea_user_kernel_v2 *kernel, user_varian
 }
 
 /* A library stays loaded, as its variant stays. */
-static vea_status load_launchers(const vea_user_kernel_v2 *kernel, user_variant *user) {
+static vea_status load_launchers(const vea_user_kernel *kernel, user_variant *user) {
     for (int32_t build = 0; build < VEA_BUILD_COUNT; build++) {
         void *library = dlopen(kernel->library_paths[build], RTLD_NOW | RTLD_LOCAL);
         user->launchers[build] = library ? (own_launcher *)dlsym(library, "vea_enter_launcher") : NULL;
@@ -134,14 +129,14 @@ static vea_status load_launchers(const vea_user_kernel_v2 *kernel, user_variant 
     return VEA_OK;
 }
 
-static vea_status describe(const vea_user_kernel_v2 *kernel, user_variant *user) {
+static vea_status describe(const vea_user_kernel *kernel, user_variant *user) {
     char *free_text = user->text;
     vea_variant *variant = &user->variant;
     *variant = *kernel->like;
     variant->sets = user->sets;
     variant->bits_checked = false;
-    variant->first_info.name = variant->info.name = keep_string(&free_text, kernel->name);
-    variant->first_info.summary = variant->info.summary = "a user's kernel";
+    variant->info.name = keep_string(&free_text, kernel->name);
+    variant->info.summary = "a user's kernel";
     const bool is_wide = kernel->like->info.features & VEA_FEATURE_WIDE_QK;
     variant->info.features = kernel->features | (is_wide ? VEA_FEATURE_WIDE_QK | VEA_FEATURE_ONE_PASS : 0);
     if (!(kernel->features & VEA_FEATURE_SPLITS))
@@ -162,7 +157,7 @@ static vea_status describe(const vea_user_kernel_v2 *kernel, user_variant *user)
     return kernel->launch == VEA_LAUNCH_OWN ? load_launchers(kernel, user) : VEA_OK;
 }
 
-vea_status vea_describe_user_kernel(const vea_user_kernel_v2 *kernel, const vea_variant **variant) {
+vea_status vea_describe_user_kernel(const vea_user_kernel *kernel, const vea_variant **variant) {
     VEA_TRY(check_contract(kernel));
     size_t text_bytes = strlen(kernel->name) + strlen(kernel->entry) + strlen(kernel->clock_roles) + 3;
     for (int32_t build = 0; build < VEA_BUILD_COUNT; build++)

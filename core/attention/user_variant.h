@@ -5,6 +5,6 @@
 #include "attention/variant.h"
 
 /* Checks a kernel and describes it. The descriptor is never freed: a caller may hold a variant for good. */
-vea_status vea_describe_user_kernel(const vea_user_kernel_v2 *kernel, const vea_variant **variant);
+vea_status vea_describe_user_kernel(const vea_user_kernel *kernel, const vea_variant **variant);
 
 #endif

@@ -12,16 +12,14 @@ enum { CHECKED_ARCHITECTURE = 90 };
 
 const int32_t vea_every_architecture[] = {89, 90, 100, 120, 0};
 
-const vea_variant_info_v2 *vea_variant_describe_v2(const vea_variant *variant) {
+const vea_variant_info *vea_variant_describe(const vea_variant *variant) {
     return &variant->info;
 }
 
-vea_status vea_variant_defaults(const vea_variant *variant, vea_quantize_options_v2 *options) {
+vea_status vea_variant_defaults(const vea_variant *variant, vea_quantize_options *options) {
     VEA_TRY(vea_variant_takes(variant, 0));
-    VEA_CHECK_STRUCT(vea_quantize_options_v2, options);
-    const size_t size = options->size;
+    VEA_CHECK_GIVEN(options);
     *options = *variant->info.defaults;
-    options->size = size;
     return VEA_OK;
 }
 
@@ -75,8 +73,8 @@ vea_status vea_variant_kernels(const vea_variant *variant, int32_t head_dim, int
     return VEA_OK;
 }
 
-vea_status vea_variant_geometry_v2(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
-                                   vea_geometry *geometry) {
+vea_status vea_variant_geometry(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
+                                vea_geometry *geometry) {
     const vea_kernel_set *set = NULL;
     VEA_TRY(vea_variant_kernels(variant, head_dim, v_dim, &set));
     *geometry = set->geometry;
@@ -109,8 +107,8 @@ static vea_kernel_call call_of(const vea_kernel_set *set, vea_build build, int32
                              .shared_bytes = set->shared_bytes};
 }
 
-vea_status vea_variant_attributes_v2(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
-                                     vea_build build, int32_t gpu, vea_attributes *attributes) {
+vea_status vea_variant_attributes(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
+                                  vea_build build, int32_t gpu, vea_attributes *attributes) {
     const vea_kernel_set *set = NULL;
     if ((uint32_t)build >= VEA_BUILD_COUNT)
         return vea_fail(VEA_INVALID, "there is no build %d", (int)build);

@@ -20,8 +20,7 @@ typedef vea_status vea_launcher(vea_kernel_call *call, const vea_geometry *geome
                                 const vea_launch *launch);
 
 struct vea_variant {
-    vea_variant_info_v2 info;
-    vea_variant_info first_info;      /* the same, for vea_variant_describe */
+    vea_variant_info info;
     const vea_arithmetic *arithmetic; /* NULL for a kernel with no CPU model */
     vea_launcher *launcher;
     size_t (*workspace_bytes)(const vea_launch *launch); /* optional; it may read only the sizes */
@@ -32,19 +31,16 @@ struct vea_variant {
     bool starts_early; /* they wait for the launch before them by themselves */
 };
 
-/* Both descriptions of a variant. What follows `splits` initialises its default quantizer options. */
+/* A variant's `info`. What follows `splits` initialises its default quantizer options. */
 #define VEA_DESCRIBE(own_name, own_summary, model, largest_head, own_features, splits, ...) \
-    .info = {sizeof(vea_variant_info_v2), \
-             (own_name), \
-             (own_summary), \
-             (model), \
-             (largest_head), \
-             (own_features), \
-             (splits), \
-             &(const vea_quantize_options_v2){.size = sizeof(vea_quantize_options_v2), \
-                                              .one_pass = ((own_features)&VEA_FEATURE_WIDE_QK) != 0, \
-                                              __VA_ARGS__}}, \
-    .first_info = {(own_name), (own_summary), (model), (largest_head), {__VA_ARGS__}}
+    .info = { \
+        (own_name), \
+        (own_summary), \
+        (model), \
+        (largest_head), \
+        (own_features), \
+        (splits), \
+        &(const vea_quantize_options){.one_pass = ((own_features)&VEA_FEATURE_WIDE_QK) != 0, __VA_ARGS__}}
 
 /* Those that staging and the quantizer are compiled for, so no variant runs on more. */
 extern const int32_t vea_every_architecture[];

@@ -49,7 +49,7 @@ vea_status vea_variant_find(const char *name, const vea_variant **variant) {
     return vea_fail(VEA_INVALID, "unknown variant '%s' (the variants are %s)", name ? name : "", known);
 }
 
-static vea_status check_name(const vea_user_kernel_v2 *kernel) {
+static vea_status check_name(const vea_user_kernel *kernel) {
     if (!kernel->name || !kernel->name[0] || !kernel->entry || !kernel->like || !kernel->clock_roles)
         return vea_fail(VEA_INVALID,
                         "a kernel needs a name, an entry point, clock roles and a variant that it is like");
@@ -60,8 +60,8 @@ static vea_status check_name(const vea_user_kernel_v2 *kernel) {
     return VEA_OK;
 }
 
-vea_status vea_variant_register_v2(const vea_user_kernel_v2 *kernel, const vea_variant **variant) {
-    VEA_CHECK_STRUCT(vea_user_kernel_v2, kernel);
+vea_status vea_variant_register(const vea_user_kernel *kernel, const vea_variant **variant) {
+    VEA_CHECK_GIVEN(kernel);
     VEA_TRY(check_name(kernel));
     user_entry *user = calloc(1, sizeof *user);
     const vea_status status =
@@ -81,22 +81,4 @@ vea_status vea_variant_register_v2(const vea_user_kernel_v2 *kernel, const vea_v
     pthread_mutex_unlock(&user_lock);
     *variant = user->variant;
     return VEA_OK;
-}
-
-vea_status vea_variant_register(const vea_user_kernel *kernel, const vea_variant **variant) {
-    vea_user_kernel_v2 sized = {.size = sizeof sized,
-                                .name = kernel->name,
-                                .entry = kernel->entry,
-                                .clock_roles = kernel->clock_roles,
-                                .like = kernel->like,
-                                .contract_version = 1,
-                                .padded_dim = kernel->padded_dim,
-                                .block_rows = kernel->block_rows,
-                                .warp_rows = kernel->warp_rows,
-                                .threads = kernel->threads,
-                                .shared_bytes = kernel->shared_bytes,
-                                .clock_slots = kernel->clock_slots};
-    for (int32_t build = 0; build < VEA_BUILD_COUNT; build++)
-        sized.image_paths[build] = kernel->image_paths[build];
-    return vea_variant_register_v2(&sized, variant);
 }

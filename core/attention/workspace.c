@@ -16,7 +16,7 @@ static void leave_with_caller(vea_staged *staged, vea_part part, const vea_tenso
 
 /* A kernel makes Q's codes itself only in the usual cases. It has no way to a key's or a row's offset, to a
  * scale that several warps share, or to the bound on the logits that a bias needs beforehand. */
-static bool kernel_codes_q(const vea_staged *staged, const vea_problem_v2 *problem) {
+static bool kernel_codes_q(const vea_staged *staged, const vea_problem *problem) {
     const vea_quantize_plan *plan = &staged->plan;
     const int32_t most_pooled = vea_given(&staged->parts[VEA_PART_Q_FACTORS]) ? 1 : plan->geometry.warp_rows;
     return staged->variant->codes_q && staged->device.kind != VEA_CPU && !plan->options.smooth_q &&
@@ -25,7 +25,7 @@ static bool kernel_codes_q(const vea_staged *staged, const vea_problem_v2 *probl
            vea_is_read_in_runs(&problem->q) && problem->q.shape[3] % 8 == 0;
 }
 
-void vea_choose_parts(vea_staged *staged, const vea_problem_v2 *problem, bool wants_lse) {
+void vea_choose_parts(vea_staged *staged, const vea_problem *problem, bool wants_lse) {
     vea_tensor *parts = staged->parts;
     vea_staged_describe_quantized(staged);
     vea_staged_describe_scratch(staged);

@@ -5,7 +5,7 @@
 #include "attention/staged.h"
 
 /* Settles which parts the call needs, for a `staged` that is started. The others are absent. */
-void vea_choose_parts(vea_staged *staged, const vea_problem_v2 *problem, bool wants_lse);
+void vea_choose_parts(vea_staged *staged, const vea_problem *problem, bool wants_lse);
 
 /* The parts that vea_keep_kv fills, or the others. */
 typedef enum vea_share { VEA_KV_SHARE = 1, VEA_CALL_SHARE = 2, VEA_BOTH_SHARES = 3 } vea_share;

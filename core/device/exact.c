@@ -8,8 +8,8 @@
 
 VEA_EMBEDDED_IMAGE(exact);
 
-vea_status vea_exact_on_gpu(const vea_problem_v2 *problem, const vea_sight *sight,
-                            const vea_selection *resolved, const vea_tensor *out, const vea_tensor *lse) {
+vea_status vea_exact_on_gpu(const vea_problem *problem, const vea_sight *sight, const vea_selection *resolved,
+                            const vea_tensor *out, const vea_tensor *lse) {
     const vea_floats target = vea_floats_of(out, problem->layout);
     const vea_exact_job job = {
         .q = vea_floats_of(&problem->q, problem->layout),

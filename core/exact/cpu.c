@@ -15,7 +15,7 @@
 enum { TILE_KEYS = 64, MAX_BLOCK_ROWS = 256, MIN_BLOCK_ROWS = 64, TASKS_PER_THREAD = 4 };
 
 typedef struct exact_job {
-    const vea_problem_v2 *problem;
+    const vea_problem *problem;
     const vea_sight *sight;
     const vea_selection *only;
     const vea_tensor *out, *lse;
@@ -230,7 +230,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
         finish_panel(job, &block, &block.panels[i]);
 }
 
-vea_status vea_exact_on_cpu(const vea_problem_v2 *problem, const vea_sight *sight, const vea_selection *only,
+vea_status vea_exact_on_cpu(const vea_problem *problem, const vea_sight *sight, const vea_selection *only,
                             const vea_tensor *out, const vea_tensor *lse) {
     const int64_t heads = lse->shape[0] * lse->shape[1], rows = lse->shape[2];
     exact_job job = {.problem = problem, .sight = sight, .only = only, .out = out, .lse = lse};

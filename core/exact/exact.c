@@ -1,4 +1,4 @@
-/* vea_exact_v2: checks the request, brings what it needs to the device, and hands it on. */
+/* vea_exact: checks the request, brings what it needs to the device, and hands it on. */
 #include "device/exact.h"
 #include "attention/checks.h"
 #include "attention/moved.h"
@@ -9,8 +9,7 @@
 #include "tensor/borrowed.h"
 
 /* Drops the batch entries and the groups of heads outside the selection, so that they are never copied. */
-static void keep_selected(vea_problem_v2 *problem, vea_pattern *pattern, vea_sizes_v2 *sizes,
-                          vea_selection *only) {
+static void keep_selected(vea_problem *problem, vea_pattern *pattern, vea_sizes *sizes, vea_selection *only) {
     const int32_t group = sizes->heads / sizes->kv_heads, head_axis = vea_head_axis(problem->layout);
     const int32_t kv_from = only->heads.from / group, kv_to = (only->heads.to - 1) / group + 1;
     problem->q = vea_view_slice(problem->q, head_axis, kv_from * group, kv_to * group);
@@ -31,14 +30,14 @@ static void keep_selected(vea_problem_v2 *problem, vea_pattern *pattern, vea_siz
 }
 
 /* Release `moved`, `out` and `lse` even after a failure. */
-static vea_status compute(const vea_problem_v2 *whole, vea_selection only, vea_device device,
+static vea_status compute(const vea_problem *whole, vea_selection only, vea_device device,
                           vea_moved_problem *moved, vea_tensor *out, vea_tensor *lse) {
-    vea_sizes_v2 sizes = {.size = sizeof sizes};
-    VEA_TRY(vea_problem_sizes_v2(whole, &sizes));
+    vea_sizes sizes = {0};
+    VEA_TRY(vea_problem_sizes(whole, &sizes));
     VEA_TRY(vea_pattern_check_values(whole->pattern, &sizes));
     only.tiles = (vea_range){0};
-    VEA_TRY(vea_selection_resolve_v2(&only, &sizes, 1));
-    vea_problem_v2 problem = *whole;
+    VEA_TRY(vea_selection_resolve(&only, &sizes, 1));
+    vea_problem problem = *whole;
     vea_pattern pattern;
     keep_selected(&problem, &pattern, &sizes, &only);
 
@@ -53,8 +52,8 @@ static vea_status compute(const vea_problem_v2 *whole, vea_selection only, vea_d
                                                                           lse);
 }
 
-vea_status vea_exact_v2(const vea_problem_v2 *problem, const vea_selection *only, vea_device device,
-                        vea_tensor *out, vea_tensor *lse) {
+vea_status vea_exact(const vea_problem *problem, const vea_selection *only, vea_device device,
+                     vea_tensor *out, vea_tensor *lse) {
     vea_moved_problem moved = {0};
     *out = *lse = (vea_tensor){0};
     const vea_status status = compute(problem, only ? *only : (vea_selection){0}, device, &moved, out, lse);

@@ -115,9 +115,9 @@ static vea_status run_passes(const vea_cpu_quantizer *quantizer) {
     return VEA_OK;
 }
 
-vea_status vea_quantize_on_cpu(const vea_problem_v2 *problem, const vea_quantize_plan *plan,
+vea_status vea_quantize_on_cpu(const vea_problem *problem, const vea_quantize_plan *plan,
                                const vea_tensor parts[VEA_PART_COUNT]) {
-    const vea_sizes_v2 *sizes = &plan->sizes;
+    const vea_sizes *sizes = &plan->sizes;
     if (sizes->head_dim > MAX_CHANNELS || sizes->v_dim > MAX_CHANNELS)
         return vea_fail(VEA_UNSUPPORTED, "the quantizers take head sizes up to %d", MAX_CHANNELS);
     vea_cpu_quantizer quantizer = {

@@ -19,7 +19,7 @@ typedef struct finding {
 } finding;
 
 typedef struct tensor_search {
-    const vea_problem_v2 *problem;
+    const vea_problem *problem;
     const vea_sight *sight;
     const uint8_t *live;
     const vea_tensor *tensor;
@@ -78,7 +78,7 @@ static vea_status refuse_in(tensor_search search, const vea_tensor *tensor, cons
                     first.at[0], first.at[1], first.at[2], first.at[3]);
 }
 
-vea_status vea_refuse_nonfinite(const vea_problem_v2 *problem, const vea_sizes_v2 *sizes) {
+vea_status vea_refuse_nonfinite(const vea_problem *problem, const vea_sizes *sizes) {
     const vea_sight sight = vea_sight_of(problem->pattern, sizes);
     vea_tensor live;
     VEA_TRY(vea_sight_live_keys(&sight, &live));

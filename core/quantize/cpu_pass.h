@@ -24,7 +24,7 @@ typedef struct vea_chunk_statistics {
 } vea_chunk_statistics;
 
 typedef struct vea_cpu_quantizer {
-    const vea_problem_v2 *problem;
+    const vea_problem *problem;
     const vea_quantize_plan *plan;
     const vea_tensor *parts;
     vea_sight sight;

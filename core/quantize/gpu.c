@@ -56,12 +56,12 @@ static int32_t ranks_for(int64_t tensors, int64_t pieces, int64_t heads, int64_t
 }
 
 /* A block that has a head to itself surveys and codes it in one launch. */
-static vea_status launch_keys(vea_kernel_call call, const vea_problem_v2 *problem,
-                              const vea_quantize_plan *plan, vea_quantize_job *job, vea_progress *progress) {
+static vea_status launch_keys(vea_kernel_call call, const vea_problem *problem, const vea_quantize_plan *plan,
+                              vea_quantize_job *job, vea_progress *progress) {
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(call.gpu, &architecture, &multiprocessors));
     const vea_launch *launch = call.arguments[0];
-    const vea_sizes_v2 *sizes = &plan->sizes;
+    const vea_sizes *sizes = &plan->sizes;
     const int64_t heads = (int64_t)sizes->sequences * sizes->kv_heads, tensors = plan->keeps_qk ? 1 : 2;
     const int64_t keys = vea_pieces((int64_t)sizes->batch * sizes->kv_len, sizes->sequences);
     const int32_t reader = plan->keeps_qk ? reader_of(&problem->v) : common_reader(&problem->k, &problem->v);
@@ -96,11 +96,11 @@ static vea_status launch_on(vea_kernel_call call, const char *entry, int64_t blo
     return vea_gpu_launch(&call);
 }
 
-vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize_plan *plan,
+vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_plan *plan,
                                const vea_tensor parts[VEA_PART_COUNT], const vea_launch *launch, void *stream,
                                vea_progress *progress) {
     const vea_sight *sight = &launch->sight;
-    const vea_quantize_options_v2 *options = &plan->options;
+    const vea_quantize_options *options = &plan->options;
     vea_quantize_job job = {
         .q = vea_floats_of(&problem->q, problem->layout),
         .k = vea_floats_of(&problem->k, problem->layout),

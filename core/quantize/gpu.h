@@ -9,7 +9,7 @@ int64_t vea_statistics_bytes(const vea_sight *sight, const vea_quantize_plan *pl
 
 /* Fills the parts, at which `launch` points, and zeroes its counter. Its tiles are sorted. Neither waits nor
  * allocates. Give `progress` if the next kernel can follow one: it is set if that kernel must. */
-vea_status vea_quantize_on_gpu(const vea_problem_v2 *problem, const vea_quantize_plan *plan,
+vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_plan *plan,
                                const vea_tensor parts[VEA_PART_COUNT], const vea_launch *launch, void *stream,
                                vea_progress *progress);
 

@@ -5,7 +5,7 @@
 #include "contract.h"
 #include "vea.h"
 
-/* The tensors between a problem and a kernel. Those up to VEA_PART_BALANCE are a vea_inputs_v2's. */
+/* The tensors between a problem and a kernel. Those up to VEA_PART_BALANCE are a vea_inputs's. */
 typedef enum vea_part {
     VEA_PART_Q,
     VEA_PART_K,
@@ -34,8 +34,8 @@ typedef enum vea_part {
 
 /* A checked request. A quantizer fills the parts that are given, and leaves out the work for the others. */
 typedef struct vea_quantize_plan {
-    vea_sizes_v2 sizes;
-    vea_quantize_options_v2 options; /* with both granularities settled */
+    vea_sizes sizes;
+    vea_quantize_options options; /* with both granularities settled */
     vea_geometry geometry;
     int32_t padded_v_dim;
     vea_groups q_groups, k_groups;

@@ -60,7 +60,7 @@ static vea_status take_exponential(const vea_recipe *recipe, vea_arithmetic *ari
 }
 
 vea_status vea_arithmetic_of(const vea_recipe *recipe, vea_arithmetic *arithmetic) {
-    VEA_CHECK_STRUCT(vea_recipe, recipe);
+    VEA_CHECK_GIVEN(recipe);
     const int32_t mean_rows = recipe->q_mean_rows;
     if (recipe->tile_keys < 0 || recipe->tile_keys > VEA_RECIPE_MAX_TILE_KEYS)
         return vea_fail(VEA_INVALID, "tile_keys must be from 1 to %d, not %d", VEA_RECIPE_MAX_TILE_KEYS,

@@ -59,7 +59,7 @@ static vea_status check(const vea_tensor *target, const vea_tensor *source) {
 vea_status vea_tensor_fake_quantize(const vea_rounding *rounding, const vea_tensor *target,
                                     const vea_tensor *source) {
     vea_plane plane = {0}, *planes;
-    VEA_CHECK_STRUCT(vea_rounding, rounding);
+    VEA_CHECK_GIVEN(rounding);
     VEA_TRY(vea_rounder_of(rounding, VEA_ALONG_ROWS, "the rounding", &plane.rounder));
     VEA_TRY(check(target, source));
     if (vea_tensor_count(source) == 0)

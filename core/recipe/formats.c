@@ -207,7 +207,7 @@ static const char *field_of_scales(const vea_rounding *rounding) {
 
 static vea_status look_up(const vea_rounding *given, vea_rounded what, const char *label,
                           vea_rounder *rounder, vea_rounding_info *info) {
-    VEA_CHECK_STRUCT(vea_rounding, given);
+    VEA_CHECK_GIVEN(given);
     vea_rounding rounding = *given;
     format_traits format;
     if (!rounding.format)
@@ -254,6 +254,5 @@ vea_status vea_rounder_of(const vea_rounding *rounding, vea_rounded what, const 
 
 vea_status vea_rounding_describe(const vea_rounding *rounding, const char *label, vea_rounding_info *info) {
     vea_rounder unused;
-    VEA_CHECK_STRUCT(vea_rounding_info, info);
     return look_up(rounding, VEA_ALONG_ROWS, label ? label : "the rounding", &unused, info);
 }

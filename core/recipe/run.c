@@ -17,7 +17,7 @@ static const vea_device cpu = {VEA_CPU, 0};
 
 typedef struct run {
     vea_recipe_setting setting;
-    vea_sizes_v2 sizes;
+    vea_sizes sizes;
     vea_moved_problem moved;
     vea_pattern on_host;
 } run;
@@ -27,18 +27,16 @@ static void release(run *state) {
     vea_pattern_release(&state->on_host);
 }
 
-static vea_status start(run *state, const vea_recipe *recipe, const vea_problem_v2 *problem,
-                        vea_device device) {
+static vea_status start(run *state, const vea_recipe *recipe, const vea_problem *problem, vea_device device) {
     vea_recipe_setting *setting = &state->setting;
-    state->sizes.size = sizeof state->sizes;
     VEA_TRY(vea_arithmetic_of(recipe, &setting->job.arithmetic));
-    VEA_TRY(vea_problem_sizes_v2(problem, &state->sizes));
+    VEA_TRY(vea_problem_sizes(problem, &state->sizes));
     if (device.kind != VEA_CPU)
         VEA_TRY(vea_gpu_takes(&setting->job.arithmetic, device.index));
     VEA_TRY(vea_pattern_to(problem->pattern, cpu, &state->on_host));
     VEA_TRY(vea_pattern_check_values(&state->on_host, &state->sizes));
     VEA_TRY(vea_move_problem(problem, device, VEA_FOR_FP64, &state->moved));
-    const vea_problem_v2 *moved = &state->moved.problem;
+    const vea_problem *moved = &state->moved.problem;
     setting->device = device;
     setting->job.sight = vea_sight_of(&state->moved.pattern, &state->sizes);
     setting->host_sight = vea_sight_of(&state->on_host, &state->sizes);
@@ -81,7 +79,7 @@ static vea_status select_parts(const run *state, const vea_recipe_options *optio
     vea_selection *computed = &result->computed, *captured = &result->captured;
     *computed = options->only;
     computed->tiles = (vea_range){0};
-    VEA_TRY(vea_selection_resolve_v2(computed, &state->sizes, tiles));
+    VEA_TRY(vea_selection_resolve(computed, &state->sizes, tiles));
     *captured = options->capture_selection;
     vea_range *inner[] = {&captured->batch, &captured->heads, &captured->rows};
     const vea_range outer[] = {computed->batch, computed->heads, computed->rows};
@@ -93,7 +91,7 @@ static vea_status select_parts(const run *state, const vea_recipe_options *optio
     }
     if (options->capture >> VEA_SEEN_COUNT)
         return vea_fail(VEA_UNSUPPORTED, "a recipe has no kernel of its own, and so no clocks");
-    return vea_selection_resolve_v2(captured, &state->sizes, tiles);
+    return vea_selection_resolve(captured, &state->sizes, tiles);
 }
 
 static vea_window window_of(const vea_selection *part) {
@@ -142,7 +140,7 @@ static vea_selection needed_for(const run *state, vea_selection wanted) {
     return wanted;
 }
 
-static vea_status compute(run *state, const vea_problem_v2 *problem, const vea_recipe_options *options,
+static vea_status compute(run *state, const vea_problem *problem, const vea_recipe_options *options,
                           vea_run_result *result) {
     vea_recipe_job *job = &state->setting.job;
     VEA_TRY(check_replacements(state, options));
@@ -181,11 +179,11 @@ static vea_status narrow(vea_tensor *out, vea_dtype dtype) {
     return VEA_OK;
 }
 
-vea_status vea_recipe_run(const vea_recipe *recipe, const vea_problem_v2 *problem,
+vea_status vea_recipe_run(const vea_recipe *recipe, const vea_problem *problem,
                           const vea_recipe_options *options, vea_run_result *result) {
     run state = {0};
     *result = (vea_run_result){0};
-    VEA_CHECK_STRUCT(vea_recipe_options, options);
+    VEA_CHECK_GIVEN(options);
     vea_status status = start(&state, recipe, problem, options->device);
     if (status == VEA_OK)
         status = compute(&state, problem, options, result);
@@ -217,7 +215,7 @@ static vea_status write_operands(const vea_recipe_batch *batch, const void *cont
     return vea_planes_write(batch->planes, batch->plane_count);
 }
 
-vea_status vea_recipe_operands(const vea_recipe *recipe, const vea_problem_v2 *problem, vea_tensor *q,
+vea_status vea_recipe_operands(const vea_recipe *recipe, const vea_problem *problem, vea_tensor *q,
                                vea_tensor *k, vea_tensor *v) {
     run state = {0};
     vea_tensor *const targets[] = {q, k, v};

@@ -80,7 +80,7 @@ static bool broadcasts(const vea_tensor *tensor, const int64_t shape[4], int32_t
     return fits;
 }
 
-static vea_status check_by_score(const char *name, const vea_tensor *tensor, const vea_sizes_v2 *sizes) {
+static vea_status check_by_score(const char *name, const vea_tensor *tensor, const vea_sizes *sizes) {
     if (broadcasts(tensor, (int64_t[]){sizes->batch, sizes->heads, sizes->q_len, sizes->kv_len}, 4))
         return VEA_OK;
     return vea_fail(
@@ -90,7 +90,7 @@ static vea_status check_by_score(const char *name, const vea_tensor *tensor, con
         name, vea_shape_text(tensor).text, sizes->batch, sizes->heads, sizes->q_len, sizes->kv_len);
 }
 
-static vea_status check_masks(const vea_pattern *pattern, const vea_sizes_v2 *sizes) {
+static vea_status check_masks(const vea_pattern *pattern, const vea_sizes *sizes) {
     if (vea_given(&pattern->mask)) {
         VEA_TRY(vea_check_typed("mask", &pattern->mask, VEA_U8));
         VEA_TRY(check_by_score("mask", &pattern->mask, sizes));
@@ -118,7 +118,7 @@ static vea_status check_masks(const vea_pattern *pattern, const vea_sizes_v2 *si
         rows, keys);
 }
 
-static vea_status check_packing(const vea_pattern *pattern, vea_sizes_v2 *sizes) {
+static vea_status check_packing(const vea_pattern *pattern, vea_sizes *sizes) {
     const vea_tensor *of_q = &pattern->cu_seqlens_q, *of_k = &pattern->cu_seqlens_k;
     if (!vea_given(of_q) || !vea_given(of_k))
         return vea_fail(VEA_INVALID, "packed sequences need both cu_seqlens_q and cu_seqlens_k");
@@ -150,8 +150,8 @@ static vea_status check_vector(const char *name, const vea_tensor *tensor, vea_d
     return vea_given(tensor) ? vea_check_tensor(name, tensor, dtype, 1, &count) : VEA_OK;
 }
 
-vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes_v2 *sizes) {
-    VEA_CHECK_STRUCT(vea_pattern, pattern);
+vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes) {
+    VEA_CHECK_GIVEN(pattern);
     VEA_TRY(check_numbers(pattern));
     sizes->sequences = sizes->batch;
     if (vea_given(&pattern->cu_seqlens_q) || vea_given(&pattern->cu_seqlens_k))
@@ -169,7 +169,7 @@ vea_status vea_pattern_check_apart(const char *name, const vea_tensor *output, c
     return VEA_OK;
 }
 
-uint32_t vea_pattern_features(const vea_pattern *pattern, const vea_sizes_v2 *sizes) {
+uint32_t vea_pattern_features(const vea_pattern *pattern, const vea_sizes *sizes) {
     const bool limits = pattern->windowed && (pattern->window_left >= 0 || pattern->window_right >= 0);
     uint32_t features = (limits ? VEA_FEATURE_WINDOW : 0) | (pattern->softcap > 0 ? VEA_FEATURE_SOFTCAP : 0) |
                         (sizes->v_dim != sizes->head_dim ? VEA_FEATURE_V_DIM : 0);
@@ -193,7 +193,7 @@ static int32_t side_of(const vea_pattern *pattern, int32_t side, int32_t no_limi
     return pattern->windowed && side >= 0 ? vea_smaller(side, no_limit) : no_limit;
 }
 
-vea_sight vea_sight_of(const vea_pattern *pattern, const vea_sizes_v2 *sizes) {
+vea_sight vea_sight_of(const vea_pattern *pattern, const vea_sizes *sizes) {
     const int32_t no_limit = sizes->q_len > sizes->kv_len ? sizes->q_len : sizes->kv_len;
     vea_sight sight = {
         .batch = sizes->batch,
@@ -263,7 +263,6 @@ static vea_status move_tensor(const vea_tensor *tensor, vea_dtype dtype, vea_dev
 static vea_status move_pattern(const vea_pattern *pattern, vea_device device, bool keeps_f64,
                                vea_pattern *moved) {
     *moved = *pattern;
-    moved->size = sizeof *moved;
     for (int32_t index = 0; index < VEA_PATTERN_TENSORS; index++)
         *tensor_at(moved, index) = (vea_tensor){0};
     for (int32_t index = 0; index < VEA_PATTERN_TENSORS; index++) {
@@ -295,7 +294,6 @@ static void keep_range(vea_tensor *tensor, int32_t axis, vea_range range) {
 
 vea_pattern vea_pattern_part(const vea_pattern *pattern, vea_range batch, vea_range heads) {
     vea_pattern part = *pattern;
-    part.size = sizeof part;
     for (int32_t index = 0; index < BY_BATCH_ENTRY; index++) {
         keep_range(tensor_at(&part, index), 0, batch);
         keep_range(tensor_at(&part, index), 1, heads);

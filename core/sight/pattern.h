@@ -12,16 +12,16 @@ const vea_tensor *vea_pattern_tensor(const vea_pattern *pattern, int32_t index);
 const char *vea_pattern_tensor_name(int32_t index);
 
 /* Checks all but the values against the other sizes, and sets sizes->sequences. */
-vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes_v2 *sizes);
+vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes);
 
 /* vea_check_apart, for each of its tensors. */
 vea_status vea_pattern_check_apart(const char *name, const vea_tensor *output, const vea_pattern *pattern);
 
 /* The vea_feature bits that a checked pattern and its sizes need. */
-uint32_t vea_pattern_features(const vea_pattern *pattern, const vea_sizes_v2 *sizes);
+uint32_t vea_pattern_features(const vea_pattern *pattern, const vea_sizes *sizes);
 
 /* A checked pattern, whose tensors vea_pattern_to would leave as they are. The sight borrows them. */
-vea_sight vea_sight_of(const vea_pattern *pattern, const vea_sizes_v2 *sizes);
+vea_sight vea_sight_of(const vea_pattern *pattern, const vea_sizes *sizes);
 
 /* Fails unless a kernel on this device can read the pattern's tensors where they are. */
 vea_status vea_pattern_check_readable(const vea_pattern *pattern, vea_device device);

@@ -11,7 +11,7 @@ static const vea_device host = {VEA_CPU, 0};
 
 typedef vea_status sight_work(const vea_sight *sight, void *context);
 
-static vea_status with_sight(const vea_pattern *pattern, const vea_sizes_v2 *sizes, sight_work *work,
+static vea_status with_sight(const vea_pattern *pattern, const vea_sizes *sizes, sight_work *work,
                              void *context) {
     VEA_TRY(vea_pattern_check_values(pattern, sizes));
     vea_pattern on_host;
@@ -77,7 +77,7 @@ vea_status vea_sort_blocks(const vea_sight *sight, int32_t block_rows, const vea
 }
 
 typedef struct tiling {
-    const vea_sizes_v2 *sizes;
+    const vea_sizes *sizes;
     int32_t block_rows, tile_keys;
     vea_selection part;
     vea_tensor *kinds;
@@ -93,11 +93,11 @@ static void sort_plainly(const void *context, const vea_head_sight *head, vea_sp
 static vea_status sort_tiles(const vea_sight *sight, void *context) {
     tiling *job = context;
     VEA_TRY(
-        vea_selection_resolve_v2(&job->part, job->sizes, (int32_t)vea_pieces(sight->kv_len, job->tile_keys)));
+        vea_selection_resolve(&job->part, job->sizes, (int32_t)vea_pieces(sight->kv_len, job->tile_keys)));
     return vea_sort_blocks(sight, job->block_rows, &job->part, sort_plainly, job, job->kinds);
 }
 
-vea_status vea_pattern_tiles(const vea_pattern *pattern, const vea_sizes_v2 *sizes, int32_t block_rows,
+vea_status vea_pattern_tiles(const vea_pattern *pattern, const vea_sizes *sizes, int32_t block_rows,
                              int32_t tile_keys, const vea_selection *part, vea_tensor *kinds) {
     enum { LARGEST = 1 << 20 };
     static const vea_selection whole;
@@ -137,7 +137,7 @@ static vea_status find_live(const vea_sight *sight, void *live) {
     return vea_sight_live_keys(sight, live);
 }
 
-vea_status vea_pattern_live_keys(const vea_pattern *pattern, const vea_sizes_v2 *sizes, vea_tensor *live) {
+vea_status vea_pattern_live_keys(const vea_pattern *pattern, const vea_sizes *sizes, vea_tensor *live) {
     *live = (vea_tensor){0};
     return with_sight(pattern, sizes, find_live, live);
 }
@@ -191,6 +191,6 @@ static vea_status count_scores(const vea_sight *sight, void *context) {
     return VEA_OK;
 }
 
-vea_status vea_count_scores(const vea_pattern *pattern, const vea_sizes_v2 *sizes, double *scores) {
+vea_status vea_count_scores(const vea_pattern *pattern, const vea_sizes *sizes, double *scores) {
     return with_sight(pattern, sizes, count_scores, scores);
 }

@@ -73,9 +73,8 @@ static vea_status check_on_host(value_check *check, const char *name, const vea_
     return status;
 }
 
-vea_status vea_pattern_check_values(const vea_pattern *pattern, const vea_sizes_v2 *sizes) {
-    VEA_CHECK_STRUCT(vea_sizes_v2, sizes);
-    vea_sizes_v2 own = *sizes;
+vea_status vea_pattern_check_values(const vea_pattern *pattern, const vea_sizes *sizes) {
+    vea_sizes own = *sizes;
     VEA_TRY(vea_pattern_check(pattern, &own));
     if (own.sequences != sizes->sequences || own.batch < 1 || own.q_len < 1 || own.kv_len < 1 ||
         own.kv_heads < 1 || own.heads < 1 || own.heads % own.kv_heads)

@@ -4,22 +4,6 @@
 #include "fail.h"
 #include "tensor/borrowed.h"
 
-enum { LARGEST_STRUCT = 1 << 16 };
-
-vea_status vea_check_struct(const char *type, const void *given, size_t size) {
-    if (!given)
-        return vea_fail(VEA_INVALID, "a %s is missing", type);
-    const size_t stated = *(const size_t *)given;
-    if (stated < size || stated > LARGEST_STRUCT)
-        return vea_fail(VEA_INVALID, "a %s has the size %zu: set it to sizeof(%s), which is %zu", type,
-                        stated, type, size);
-    for (size_t byte = size; byte < stated; byte++)
-        if (((const char *)given)[byte])
-            return vea_fail(VEA_UNSUPPORTED, "a %s sets a field that this library lacks: get a newer vea",
-                            type);
-    return VEA_OK;
-}
-
 static vea_status check_view(const char *name, const vea_tensor *tensor) {
     VEA_TRY(vea_tensor_check(tensor, name));
     for (int32_t axis = 0; axis < tensor->rank; axis++)
@@ -80,8 +64,7 @@ static vea_status resolve_range(const char *axis, vea_range *range, int32_t size
     return VEA_OK;
 }
 
-vea_status vea_selection_resolve_v2(vea_selection *selection, const vea_sizes_v2 *sizes, int32_t tiles) {
-    VEA_CHECK_STRUCT(vea_sizes_v2, sizes);
+vea_status vea_selection_resolve(vea_selection *selection, const vea_sizes *sizes, int32_t tiles) {
     VEA_TRY(resolve_range("batch", &selection->batch, sizes->batch));
     VEA_TRY(resolve_range("head", &selection->heads, sizes->heads));
     VEA_TRY(resolve_range("rows", &selection->rows, sizes->q_len));

@@ -2,14 +2,12 @@
 #ifndef VEA_TENSOR_ARGUMENT_H
 #define VEA_TENSOR_ARGUMENT_H
 
+#include "fail.h"
 #include "vea.h"
 
 enum { VEA_MAX_AXIS = 1 << 30 }; /* leaves room in 32 bits for padding and for a row plus a key */
 
-/* A struct that starts with its size. One from a later release passes if it uses nothing new. */
-vea_status vea_check_struct(const char *type, const void *given, size_t size);
-
-#define VEA_CHECK_STRUCT(type, given) VEA_TRY(vea_check_struct(#type, (const type *){given}, sizeof(type)))
+#define VEA_CHECK_GIVEN(pointer) VEA_TRY((pointer) ? VEA_OK : vea_fail(VEA_INVALID, #pointer " is NULL"))
 
 /* A sound view that is not empty, and then: of floats; of this dtype; of this dtype and shape. */
 vea_status vea_check_floats(const char *name, const vea_tensor *tensor);

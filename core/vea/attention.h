@@ -5,13 +5,13 @@
 /* Makes new inputs on the problem's device, in its layout, with V unpacked. They point at the problem's
  * pattern. `options` NULL means the variant's defaults. A NaN or infinity is refused, with its tensor and
  * coordinate, unless it is in a key that no row sees or in a padded query. */
-vea_status vea_quantize_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                           const vea_quantize_options_v2 *options, vea_inputs_v2 *inputs);
+vea_status vea_quantize(const vea_variant *variant, const vea_problem *problem,
+                        const vea_quantize_options *options, vea_inputs *inputs);
 
 /* ---- Running ---- */
 
 /* Replaces {0, 0} by the whole axis, and refuses a range that is empty or runs outside. */
-vea_status vea_selection_resolve_v2(vea_selection *selection, const vea_sizes_v2 *sizes, int32_t tiles);
+vea_status vea_selection_resolve(vea_selection *selection, const vea_sizes *sizes, int32_t tiles);
 
 /* In data-flow order. Tiles that a block does not visit hold all-ones bytes: NaN, or -1 in the clocks. A
  * row's tiles count from the first key of its sequence. Packed sequences number their blocks as they do
@@ -32,20 +32,19 @@ typedef enum vea_checkpoint {
 const char *vea_checkpoint_name(vea_checkpoint checkpoint);
 
 /* As vea_pattern_tiles, for the tiles that this variant visits: all but those of VEA_TILE_SKIPPED. */
-vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                             const vea_selection *part, vea_tensor *kinds);
+vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs *inputs, const vea_selection *part,
+                             vea_tensor *kinds);
 
 /* The count of parts that `splits` stands for, which follows from the sizes and the pattern's numbers. Each
  * part starts from nothing, at the tile that vea_split_tiles gives, and the parts are merged at the end. */
-vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pattern,
-                              const vea_sizes_v2 *sizes, int32_t splits, int32_t *parts);
+vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes *sizes,
+                              int32_t splits, int32_t *parts);
 
 /* The tiles of one of so many parts of a sequence. The range may be empty. */
-vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes_v2 *sizes,
+vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes *sizes,
                            int32_t sequence, int32_t parts, int32_t part, vea_range *tiles);
 
-typedef struct vea_run_options_v2 {
-    size_t size;
+typedef struct vea_run_options {
     vea_device device;               /* VEA_CPU runs the model. Inputs on another device are copied over */
     void *stream;                    /* a cudaStream_t. The call returns when the run is done */
     uint32_t capture;                /* bit n selects checkpoint n */
@@ -54,7 +53,7 @@ typedef struct vea_run_options_v2 {
     vea_tensor into;                 /* optional: the output, on any device, with any strides */
     vea_dtype out_dtype;             /* bf16 (also for 0), f16 or f32; `into` must have it */
     int32_t splits;                  /* a count, VEA_SPLITS_AUTO, or 0 for the variant's default */
-} vea_run_options_v2;
+} vea_run_options;
 
 typedef struct vea_run_result {
     vea_tensor out; /* in the layout of q */
@@ -63,8 +62,8 @@ typedef struct vea_run_result {
     vea_selection computed, captured; /* the options' selections, resolved */
 } vea_run_result;
 
-vea_status vea_run_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                      const vea_run_options_v2 *options, vea_run_result *result);
+vea_status vea_run(const vea_variant *variant, const vea_inputs *inputs, const vea_run_options *options,
+                   vea_run_result *result);
 void vea_run_result_release(vea_run_result *result);
 
 /* ---- From floats to the result, on a stream ---- */
@@ -75,48 +74,46 @@ typedef struct vea_buffer {
     size_t bytes;
 } vea_buffer;
 
-typedef struct vea_attention_call_v2 {
-    size_t size;
+typedef struct vea_attention_call {
     vea_tensor out; /* bf16, f16 or f32, as q but for V's head size, on its device, with adjacent channels */
     vea_tensor lse; /* optional, contiguous f32 [batch, head, row] */
-    int32_t splits; /* as in vea_run_options_v2 */
+    int32_t splits; /* as in vea_run_options */
     void *stream;
     vea_buffer workspace; /* unused on the CPU */
     vea_buffer kept_kv;   /* optional: what vea_keep_kv filled */
-} vea_attention_call_v2;
+} vea_attention_call;
 
 /* The workspace of this call, which follows from its tensors' shapes, dtypes, strides and alignment. Of
  * `call` it reads `splits`, and whether `lse` and `kept_kv` are given. */
-vea_status vea_attention_workspace_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                                      const vea_quantize_options_v2 *options,
-                                      const vea_attention_call_v2 *call, size_t *bytes);
+vea_status vea_attention_workspace(const vea_variant *variant, const vea_problem *problem,
+                                   const vea_quantize_options *options, const vea_attention_call *call,
+                                   size_t *bytes);
 
 /* Quantizes and runs f32, f16 or bf16 tensors. On a GPU it neither waits nor allocates, so a CUDA graph can
  * hold it; the pattern's tensors must be there too, with lengths, offsets and sinks contiguous, and a bias of
  * one of those three dtypes. CPU tensors go to the model. A NaN or infinity makes NaN of the rows that it
  * affects; on a GPU, lengths and offsets that do not fit are clamped. */
-vea_status vea_attention_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                            const vea_quantize_options_v2 *options, const vea_attention_call_v2 *call);
+vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
+                         const vea_quantize_options *options, const vea_attention_call *call);
 
-/* Quantizes K and V once, for many calls of vea_attention_v2 with the same variant and options. The problem
+/* Quantizes K and V once, for many calls of vea_attention with the same variant and options. The problem
  * needs no q. Its pattern says which keys count, by kv_lens or by a mask [batch, 1 or KV heads, 1, keys], and
  * the calls must hide the others. The calls take the shapes and dtypes of their k and v, but not the values;
  * except that 16-bit K is read where it is. With NULL for kept->data, this only sets kept->bytes. */
-vea_status vea_keep_kv(const vea_variant *variant, const vea_problem_v2 *problem,
-                       const vea_quantize_options_v2 *options, vea_buffer *kept, void *stream);
+vea_status vea_keep_kv(const vea_variant *variant, const vea_problem *problem,
+                       const vea_quantize_options *options, vea_buffer *kept, void *stream);
 
 /* ---- Timing ---- */
 
-typedef struct vea_bench_options_v2 {
-    size_t size;
+typedef struct vea_bench_options {
     int32_t gpu;
-    uint32_t capture; /* as in vea_run_options_v2, to time what capture costs */
+    uint32_t capture; /* as in vea_run_options, to time what capture costs */
     bool cold_l2;
     int32_t samples; /* 0: until the median is steady, within `seconds` */
     double seconds;  /* 0: half a second */
     vea_dtype out_dtype;
-    int32_t splits; /* these two as in vea_run_options_v2 */
-} vea_bench_options_v2;
+    int32_t splits; /* these two as in vea_run_options */
+} vea_bench_options;
 
 typedef struct vea_timing {
     double median_us, min_us, max_us;
@@ -126,10 +123,10 @@ typedef struct vea_timing {
 } vea_timing;
 
 /* The kernel alone, with the sorting of a mask into tiles and the merging of splits. */
-vea_status vea_bench_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                        const vea_bench_options_v2 *options, vea_timing *timing);
+vea_status vea_bench(const vea_variant *variant, const vea_inputs *inputs, const vea_bench_options *options,
+                     vea_timing *timing);
 
-/* vea_attention_v2: quantization and the kernel. */
-vea_status vea_bench_attention_v2(const vea_variant *variant, const vea_problem_v2 *problem,
-                                  const vea_quantize_options_v2 *quantize,
-                                  const vea_bench_options_v2 *options, vea_timing *timing);
+/* vea_attention: quantization and the kernel. */
+vea_status vea_bench_attention(const vea_variant *variant, const vea_problem *problem,
+                               const vea_quantize_options *quantize, const vea_bench_options *options,
+                               vea_timing *timing);

@@ -10,7 +10,6 @@ typedef enum vea_causal { VEA_NOT_CAUSAL = 0, VEA_TOP_LEFT, VEA_BOTTOM_RIGHT } v
  * A *sequence* is a batch entry, or one of the packed sequences. Its row i is aligned with its key c = i
  * under VEA_TOP_LEFT, and else c = i + keys - queries. */
 typedef struct vea_pattern {
-    size_t size;
     double scale;   /* finite and not negative; usually 1 / sqrt(head size) */
     double softcap; /* 0: no cap */
     vea_causal causal;
@@ -28,12 +27,11 @@ typedef struct vea_pattern {
 } vea_pattern;
 
 /* Attention on floats. q, k and v have rank 4 and may be any strided views. V has a head size of its own. */
-typedef struct vea_problem_v2 {
-    size_t size;
+typedef struct vea_problem {
     vea_tensor q, k, v;
     vea_layout layout;
     const vea_pattern *pattern;
-} vea_problem_v2;
+} vea_problem;
 
 typedef enum vea_granularity {
     VEA_GRANULARITY_AUTO = 0, /* the variant's default when quantizing; read off the counts when running */
@@ -55,8 +53,7 @@ typedef struct vea_groups {
 
 /* Attention on quantized tensors. The f32 tensors may also be flat, with the same count. Those from v_mean
  * on are optional. */
-typedef struct vea_inputs_v2 {
-    size_t size;
+typedef struct vea_inputs {
     vea_tensor q, k;             /* i8; or both f16 or both bf16, for a variant with VEA_FEATURE_WIDE_QK */
     vea_tensor v;                /* e4m3 */
     vea_tensor q_scale, k_scale; /* f32 [batch, heads or KV heads, groups] */
@@ -75,26 +72,25 @@ typedef struct vea_inputs_v2 {
     vea_granularity granularity, q_granularity; /* the second, if set, overrides the first for Q */
     vea_groups q_groups, k_groups; /* optional: how the scales were made, so that a mismatch is certain */
     const vea_pattern *pattern;
-} vea_inputs_v2;
+} vea_inputs;
 
-typedef struct vea_sizes_v2 {
-    size_t size;
+typedef struct vea_sizes {
     int32_t batch, heads, kv_heads, q_len, kv_len, head_dim, v_dim;
     int32_t sequences; /* the batch, unless they are packed */
-} vea_sizes_v2;
+} vea_sizes;
 
 /* Check all but the values in the tensors, and give the sizes. */
-vea_status vea_problem_sizes_v2(const vea_problem_v2 *problem, vea_sizes_v2 *sizes);
-vea_status vea_inputs_sizes_v2(const vea_inputs_v2 *inputs, vea_sizes_v2 *sizes);
+vea_status vea_problem_sizes(const vea_problem *problem, vea_sizes *sizes);
+vea_status vea_inputs_sizes(const vea_inputs *inputs, vea_sizes *sizes);
 
 /* Releases the tensors, but not the pattern's. */
-void vea_inputs_release_v2(vea_inputs_v2 *inputs);
+void vea_inputs_release(vea_inputs *inputs);
 
 /* ---- Looking at a pattern. `sizes` come from the calls above, and the results are on the CPU. ---- */
 
 /* Refuses lengths and offsets that do not fit, and a NaN or +inf in the bias or the sinks. Every call that
  * waits for its result does this itself. */
-vea_status vea_pattern_check_values(const vea_pattern *pattern, const vea_sizes_v2 *sizes);
+vea_status vea_pattern_check_values(const vea_pattern *pattern, const vea_sizes *sizes);
 
 /* From `from` up to but not including `to`. {0, 0} means the whole axis. */
 typedef struct vea_range {
@@ -115,8 +111,8 @@ typedef enum vea_tile_kind {
 
 /* Makes `kinds`, u8 [batch, head, row, tile]: for each row, the vea_tile_kind of its block. With blocks of
  * one row and tiles of one key, that says which keys are seen. `part` may be NULL. */
-vea_status vea_pattern_tiles(const vea_pattern *pattern, const vea_sizes_v2 *sizes, int32_t block_rows,
+vea_status vea_pattern_tiles(const vea_pattern *pattern, const vea_sizes *sizes, int32_t block_rows,
                              int32_t tile_keys, const vea_selection *part, vea_tensor *kinds);
 
 /* Makes `live`, u8 [batch, KV heads, keys]: 1 where some row sees the key. */
-vea_status vea_pattern_live_keys(const vea_pattern *pattern, const vea_sizes_v2 *sizes, vea_tensor *live);
+vea_status vea_pattern_live_keys(const vea_pattern *pattern, const vea_sizes *sizes, vea_tensor *live);

@@ -2,7 +2,6 @@
  * every field. A pointer that is NULL and a number that is 0 stand for the default. */
 
 typedef struct vea_rounding {
-    size_t size;
     const char *format;   /* such as "e4m3" or "int4", or a standard: "mxfp8", "mxfp4" or "nvfp4" */
     const char *scale;    /* "f32", "e8m0", "none", or a float format such as "e4m3" */
     const char *rounding; /* "nearest", "zero" or "stochastic" */
@@ -14,7 +13,6 @@ typedef struct vea_rounding {
 } vea_rounding;
 
 typedef struct vea_rounding_info {
-    size_t size;
     int32_t bits, scale_bits; /* of an element, and of a block's scale */
     int32_t block[2];         /* a standard's are given along the last axis */
     double largest;           /* the format's */
@@ -32,7 +30,6 @@ vea_status vea_tensor_fake_quantize(const vea_rounding *rounding, const vea_tens
 enum { VEA_MAX_EXP_TERMS = 32, VEA_RECIPE_MAX_TILE_KEYS = 65536, VEA_NEVER_FLUSH = -1 };
 
 typedef struct vea_recipe {
-    size_t size;
     const vea_rounding *q, *k, *p, *v, *accumulate, *output; /* NULL is exact */
     bool smooth_q, smooth_k, smooth_v, balance, rotate;
     bool tile_maximum, rounded_denominator, linear_exp;
@@ -50,16 +47,15 @@ vea_status vea_recipe_supports(const vea_recipe *recipe, int32_t gpu);
 
 /* Makes Q, K and V as the products get them: smoothed, balanced, rotated and rounded, with zeros in padded
  * rows and in keys that no row sees. They are f64 [batch, head, row, channel], on the CPU. */
-vea_status vea_recipe_operands(const vea_recipe *recipe, const vea_problem_v2 *problem, vea_tensor *q,
+vea_status vea_recipe_operands(const vea_recipe *recipe, const vea_problem *problem, vea_tensor *q,
                                vea_tensor *k, vea_tensor *v);
 
 /* Rounds, in place, a tile of P: f64 [rows, keys], on the CPU. False stops the run. */
 typedef bool (*vea_p_function)(void *context, const vea_tensor *p);
 
 typedef struct vea_recipe_options {
-    size_t size;
     vea_device device; /* the problem is copied there if need be */
-    uint32_t capture;  /* these three as in vea_run_options_v2 */
+    uint32_t capture;  /* these three as in vea_run_options */
     vea_selection capture_selection, only;
     bool allows_nonfinite; /* a NaN or infinity is then no error, and makes NaN of the rows near it */
     /* The rest is optional, for the CPU, and takes the place of the recipe's roundings. */
@@ -71,5 +67,5 @@ typedef struct vea_recipe_options {
 /* Runs a recipe, and waits for it. The results are on the device that ran, and f64 but for an `out` that has
  * a format. Among the checkpoints, `qk` has the logits, `d` has one part, `pv` is the accumulator, and ro / d
  * is the output so far. A capture holds every tile of a row's sequence. */
-vea_status vea_recipe_run(const vea_recipe *recipe, const vea_problem_v2 *problem,
+vea_status vea_recipe_run(const vea_recipe *recipe, const vea_problem *problem,
                           const vea_recipe_options *options, vea_run_result *result);

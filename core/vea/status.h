@@ -1,8 +1,7 @@
 /* Part of vea.h: the version, errors and interruption. */
 
-/* 10000 * major + 100 * minor + patch. A library serves programs that were compiled for its own or an
- * earlier version. */
-enum { VEA_VERSION = 200 };
+/* 10000 * major + 100 * minor + patch. */
+enum { VEA_VERSION = 300 };
 
 int32_t vea_version(void);
 

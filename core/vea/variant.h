@@ -26,28 +26,26 @@ typedef enum vea_feature {
 /* The field or option that needs it, such as "window" or "cu_seqlens"; NULL past the last. */
 const char *vea_feature_name(uint32_t feature);
 
-typedef struct vea_quantize_options_v2 {
-    size_t size;
+typedef struct vea_quantize_options {
     double v_range, q_clip, k_clip;
     bool smooth_k, smooth_v, smooth_q, balance, rotate, one_pass;
     vea_granularity granularity, q_granularity; /* the second, if set, overrides the first for Q */
     /* Optional, with VEA_PER_ROW: one u8 on q's device, for a choice that is made there with no wait. If it
      * is 0, each row gets the scale that its group has under `granularity`. */
     vea_tensor per_row_if;
-} vea_quantize_options_v2;
+} vea_quantize_options;
 
 enum { VEA_SPLITS_AUTO = -1, VEA_MAX_SPLITS = 256 };
 
-typedef struct vea_variant_info_v2 {
-    size_t size;
+typedef struct vea_variant_info {
     const char *name;
     const char *summary;
     const char *arithmetic; /* names the CPU model; equal names mean equal bits. NULL: it has no model */
     int32_t max_head_dim;   /* of V too */
     uint32_t features;      /* the vea_feature bits that it takes */
     int32_t default_splits;
-    const vea_quantize_options_v2 *defaults;
-} vea_variant_info_v2;
+    const vea_quantize_options *defaults;
+} vea_variant_info;
 
 /* How a variant cuts up a problem of one head size. */
 typedef struct vea_geometry {
@@ -64,20 +62,20 @@ typedef struct vea_geometry {
 int32_t vea_variant_count(void);
 const vea_variant *vea_variant_at(int32_t index);
 vea_status vea_variant_find(const char *name, const vea_variant **variant);
-const vea_variant_info_v2 *vea_variant_describe_v2(const vea_variant *variant);
-vea_status vea_variant_geometry_v2(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
-                                   vea_geometry *geometry);
+const vea_variant_info *vea_variant_describe(const vea_variant *variant);
+vea_status vea_variant_geometry(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
+                                vea_geometry *geometry);
 
 /* Fills `options` with the variant's defaults. */
-vea_status vea_variant_defaults(const vea_variant *variant, vea_quantize_options_v2 *options);
+vea_status vea_variant_defaults(const vea_variant *variant, vea_quantize_options *options);
 
 /* Succeeds if the variant has a kernel for this GPU. `bits_checked` (optional) says whether the CPU model
  * has been held to GPUs of that architecture. */
 vea_status vea_variant_supports(const vea_variant *variant, int32_t gpu, bool *bits_checked);
 
 /* The granularities that a run of this variant would read the scales with. */
-vea_status vea_inputs_granularity_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                                     vea_granularity *granularity, vea_granularity *q_granularity);
+vea_status vea_inputs_granularity(const vea_variant *variant, const vea_inputs *inputs,
+                                  vea_granularity *granularity, vea_granularity *q_granularity);
 
 /* Capture is a compile-time switch, so each kernel has three builds. */
 typedef enum vea_build {
@@ -94,5 +92,5 @@ typedef struct vea_attributes {
     int32_t threads, shared; /* of the launch */
 } vea_attributes;
 
-vea_status vea_variant_attributes_v2(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
-                                     vea_build build, int32_t gpu, vea_attributes *attributes);
+vea_status vea_variant_attributes(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
+                                  vea_build build, int32_t gpu, vea_attributes *attributes);

@@ -1,6 +1,5 @@
 """The structs and constants of vea.h that this package uses."""
 
-import ctypes
 from ctypes import (
     POINTER,
     Structure,
@@ -14,9 +13,9 @@ from ctypes import (
     c_uint32,
     c_void_p,
 )
-from typing import Any, ClassVar
+from typing import Any
 
-VERSION = 200
+VERSION = 300
 OK, INVALID, UNSUPPORTED, OUT_OF_MEMORY = range(4)
 F64, F32, F16, BF16, U8, I32 = 1, 2, 3, 4, 8, 9
 CPU, CUDA = range(2)
@@ -32,15 +31,6 @@ PATTERN_TENSORS = ("kv_lens", "q_lens", "cu_seqlens_q", "cu_seqlens_k", "mask", 
 
 def _each(kind: Any, *names: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, kind) for name in names)
-
-
-class Sized(Structure):
-    """A struct that may grow in a later release, and so starts with its size."""
-
-    _fields_: ClassVar[Any] = (("size", c_size_t),)
-
-    def __init__(self, **fields: Any) -> None:
-        super().__init__(size=ctypes.sizeof(self), **fields)
 
 
 class Device(Structure):
@@ -59,7 +49,7 @@ class Tensor(Structure):
     )
 
 
-class Pattern(Sized):
+class Pattern(Structure):
     _fields_ = (
         *_each(c_double, "scale", "softcap"),
         ("causal", c_int),
@@ -69,11 +59,11 @@ class Pattern(Sized):
     )
 
 
-class Problem(Sized):
+class Problem(Structure):
     _fields_ = (*_each(Tensor, "q", "k", "v"), ("layout", c_int), ("pattern", POINTER(Pattern)))
 
 
-class Sizes(Sized):
+class Sizes(Structure):
     _fields_ = _each(
         c_int32, "batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim", "sequences"
     )
@@ -83,7 +73,7 @@ class Groups(Structure):
     _fields_ = _each(c_int32, "span", "ways", "run")
 
 
-class Inputs(Sized):
+class Inputs(Structure):
     _fields_ = (
         *_each(Tensor, "q", "k", "v", "q_scale", "k_scale", "v_scale", "v_mean", "lse_offset"),
         *_each(Tensor, "v_tile_scale", "key_offset", "q_mean", "balance"),
@@ -94,7 +84,7 @@ class Inputs(Sized):
     )
 
 
-class QuantizeOptions(Sized):
+class QuantizeOptions(Structure):
     _fields_ = (
         *_each(c_double, "v_range", "q_clip", "k_clip"),
         *_each(c_bool, "smooth_k", "smooth_v", "smooth_q", "balance", "rotate", "one_pass"),
@@ -103,7 +93,7 @@ class QuantizeOptions(Sized):
     )
 
 
-class VariantInfo(Sized):
+class VariantInfo(Structure):
     _fields_ = (
         *_each(c_char_p, "name", "summary", "arithmetic"),
         ("max_head_dim", c_int32),
@@ -117,7 +107,7 @@ class Buffer(Structure):
     _fields_ = (("data", c_void_p), ("bytes", c_size_t))
 
 
-class AttentionCall(Sized):
+class AttentionCall(Structure):
     _fields_ = (
         *_each(Tensor, "out", "lse"),
         ("splits", c_int32),
@@ -129,7 +119,7 @@ class AttentionCall(Sized):
 Selection = c_int32 * 8  # four ranges, which this package leaves whole
 
 
-class RunOptions(Sized):
+class RunOptions(Structure):
     _fields_ = (
         ("device", Device),
         ("stream", c_void_p),
@@ -149,7 +139,7 @@ class RunResult(Structure):
     )
 
 
-class BenchOptions(Sized):
+class BenchOptions(Structure):
     _fields_ = (
         ("gpu", c_int32),
         ("capture", c_uint32),

@@ -120,12 +120,12 @@ class Launch:
             call.lse = describe(new_lse(q))
         if request.kept is not None:
             call.kept_kv = abi.Buffer(request.kept.data_ptr(), request.kept.numel())
-        self._run = core().vea_attention_v2
+        self._run = core().vea_attention
         self._arguments = staged.variant.handle, byref(problem), byref(options), byref(call)
         self._workspace_bytes = 0
         if self._gpu is not None:
             size = c_size_t()
-            check(core().vea_attention_workspace_v2(*self._arguments, byref(size)))
+            check(core().vea_attention_workspace(*self._arguments, byref(size)))
             self._workspace_bytes = call.workspace.bytes = size.value
 
         # Reaching a field of a field costs as much as setting it.

@@ -17,7 +17,6 @@ from .errors import UnsupportedError
 
 NAME = "libvea.so"
 PACKAGE = Path(__file__).resolve().parent
-FIRST_VERSION = 100  # which had no call to tell it
 
 
 def _experiment_folders() -> Iterator[Path]:
@@ -64,15 +63,14 @@ def core() -> ctypes.CDLL:
             f"cannot load {NAME} ({cause}). Run ./vea info in vea's checkout to build it, or set "
             "VEA_LIBRARY to its path"
         ) from None
-    version = library.vea_version() if hasattr(library, "vea_version") else FIRST_VERSION
-    if version < abi.VERSION:
+    if (version := library.vea_version()) != abi.VERSION:
         raise OSError(
-            f"{path} is from vea {_dotted(version)}, and this vea_torch needs {_dotted(abi.VERSION)} or "
-            "later. Build it again, or set VEA_LIBRARY to a newer one"
+            f"{path} is from vea {_dotted(version)}, and this vea_torch needs {_dotted(abi.VERSION)}. "
+            "Build it again, or set VEA_LIBRARY to that version's"
         )
     library.vea_last_error.restype = ctypes.c_char_p
     library.vea_variant_at.restype = ctypes.c_void_p
-    library.vea_variant_describe_v2.restype = ctypes.POINTER(abi.VariantInfo)
+    library.vea_variant_describe.restype = ctypes.POINTER(abi.VariantInfo)
     return library
 
 
@@ -94,7 +92,7 @@ class Variant(NamedTuple):
 def variants() -> list[str]:
     """The names of the kernel variants."""
     handles = (ctypes.c_void_p(core().vea_variant_at(index)) for index in range(core().vea_variant_count()))
-    return [core().vea_variant_describe_v2(handle).contents.name.decode() for handle in handles]
+    return [core().vea_variant_describe(handle).contents.name.decode() for handle in handles]
 
 
 @functools.cache
@@ -111,4 +109,4 @@ def find_variant(name: str | None, gpu: int | None) -> Variant:
     check(core().vea_variant_find(name.encode(), ctypes.byref(handle)))
     if gpu is not None:
         check(core().vea_variant_supports(handle, gpu, None))
-    return Variant(handle, core().vea_variant_describe_v2(handle).contents)
+    return Variant(handle, core().vea_variant_describe(handle).contents)

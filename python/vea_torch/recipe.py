@@ -23,7 +23,7 @@ MAX_EXP_TERMS, NEVER_FLUSH, LARGEST_SIZE, LARGEST_SEED = 32, -1, 2**30, 2**53
 FIELDS_OF_BASE = 'return require("vea.base.json").object(vea.describe_recipe(given).fields)'
 
 
-class _Rounding(abi.Sized):
+class _Rounding(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("format", "scale", "rounding")),
         *((f"has_{name}", c_bool) for name in (*PAIRS, "seed")),
@@ -33,7 +33,7 @@ class _Rounding(abi.Sized):
     )
 
 
-class _Recipe(abi.Sized):
+class _Recipe(ctypes.Structure):
     _fields_ = (
         *((name, POINTER(_Rounding)) for name in STAGES),
         *((name, c_bool) for name in (*SWITCHES, "tile_maximum", "rounded_denominator", "linear_exp")),
@@ -42,7 +42,7 @@ class _Recipe(abi.Sized):
     )
 
 
-class _Options(abi.Sized):
+class _Options(ctypes.Structure):
     _fields_ = (
         ("device", abi.Device),
         ("capture", c_uint32),

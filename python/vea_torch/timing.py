@@ -47,8 +47,8 @@ class Bench:
     def _quantized(self) -> Any:
         if self._inputs is None:
             inputs, handle = abi.Inputs(), self._staged.variant.handle
-            check(core().vea_quantize_v2(handle, byref(self._problem), byref(self._options), byref(inputs)))
-            weakref.finalize(self, core().vea_inputs_release_v2, byref(inputs)).atexit = False
+            check(core().vea_quantize(handle, byref(self._problem), byref(self._options), byref(inputs)))
+            weakref.finalize(self, core().vea_inputs_release, byref(inputs)).atexit = False
             self._inputs = inputs
         return byref(self._inputs)
 
@@ -61,7 +61,7 @@ class Bench:
         if self._gpu is not None:
             torch.cuda.synchronize(self._gpu)
         check(
-            core().vea_run_v2(self._staged.variant.handle, self._quantized(), byref(options), byref(result))
+            core().vea_run(self._staged.variant.handle, self._quantized(), byref(options), byref(result))
         )
         core().vea_run_result_release(byref(result))
         return out
@@ -74,9 +74,9 @@ class Bench:
         handle, timing = self._staged.variant.handle, abi.Timing()
         if with_quantization:
             structs = self._problem, self._options, options, timing
-            check(core().vea_bench_attention_v2(handle, *map(byref, structs)))
+            check(core().vea_bench_attention(handle, *map(byref, structs)))
         else:
-            check(core().vea_bench_v2(handle, self._quantized(), byref(options), byref(timing)))
+            check(core().vea_bench(handle, self._quantized(), byref(options), byref(timing)))
         return Timing(*(getattr(timing, name) for name in Timing._fields))
 
 

@@ -94,7 +94,7 @@ class Function(Backend):
         return out, lse
 
 
-class UserKernel(abi.Sized):
+class UserKernel(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("name", "entry", "clock_roles")),
         *((name, c_char_p * 3) for name in ("image_paths", "library_paths")),
@@ -119,7 +119,7 @@ def _compiled(path: Path) -> str:
         elif isinstance(value, list):
             fields[name] = (c_char_p * 3)(*map(os.fsencode, value))
     library.check(
-        library.core().vea_variant_register_v2(ctypes.byref(UserKernel(**fields)), ctypes.byref(c_void_p()))
+        library.core().vea_variant_register(ctypes.byref(UserKernel(**fields)), ctypes.byref(c_void_p()))
     )
     return str(path)
 

@@ -22,7 +22,7 @@ local function after_each_attention(action)
     local real = core.call
     core.call = function(name, ...)
         real(name, ...)
-        if name == "vea_attention_v2" then
+        if name == "vea_attention" then
             action((select(4, ...)))
         end
     end

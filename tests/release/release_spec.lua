@@ -1,11 +1,6 @@
 local bits = require "tests.support.bits"
 local files = require "vea.base.files"
 local json = require "vea.base.json"
-local needs = require "tests.support.needs"
-local paths = require "vea.base.paths"
-local process = require "vea.base.process"
-local program = require "tests.support.program"
-local results = require "tests.release.results"
 local scratch = require "tests.support.scratch"
 local vea = require "vea"
 
@@ -22,24 +17,6 @@ local function expect_within(got, want, label)
         assert.equal(want, got, label)
     end
 end
-
-local function frozen_headers()
-    local folder = scratch.folder()
-    process.output { "tar", "-xzf", FOLDER .. "headers.tar.gz", "-C", folder }
-    return folder
-end
-
-describe("the release's bits", function()
-    it("come out of 48 seeded problems and options", function()
-        local count = 0
-        for line in io.lines(FOLDER .. "digests.jsonl") do
-            local case = json.decode(line)
-            assert.same(case.digests, results(case), json.encode { case.problem, case.options })
-            count = count + 1
-        end
-        assert.equal(48, count)
-    end)
-end)
 
 describe("a file of the release opens whole:", function()
     for _, variant in ipairs { "hopper", "pipelined" } do
@@ -104,39 +81,4 @@ describe("a file of the release opens whole:", function()
         end
         assert.same({ 2, old.safe, old.skip }, { #old.layers, new.safe, new.skip })
     end)
-end)
-
-describe("a C program with the release's headers", function()
-    it("gets the release's results from today's library, with nothing written past a struct", function()
-        needs.plain_build()
-        local library, folder = paths.folder_of(program.path), frozen_headers()
-        local caller = folder .. "/caller"
-        local flags = { "-I" .. folder .. "/core", "-L" .. library, "-Wl,-rpath," .. library, "-lvea" }
-        process.output { needs.program("gcc"), "-o", caller, "tests/release/caller.c", unpack(flags) }
-        local result = process.run { caller }
-        assert.equal(files.read(FOLDER .. "caller.txt"), result.stdout)
-        assert.equal(0, result.status, result.stderr)
-    end)
-end)
-
-describe("the kernel that the release's `vea new` wrote", function()
-    local function run_script(mode, device)
-        needs.program("nvcc")
-        local script = { "tests/release/kernel.lua", frozen_headers(), mode, device }
-        local result = program.run(script, { env = { VEA_CACHE = scratch.folder() } })
-        assert.equal(0, result.status, result.stderr)
-        assert.equal(("3 problems agree on %s\n"):format(device), result.stdout)
-    end
-
-    it("compiles against today's headers", function()
-        needs.plain_build()
-        run_script("today", "cpu")
-    end)
-
-    for _, headers in ipairs { "today", "frozen" } do
-        it(("gives the model's bits (headers: %s) #gpu"):format(headers), function()
-            needs.gpu("reference")
-            run_script(headers, "cuda")
-        end)
-    end
 end)

@@ -1,4 +1,4 @@
---- vea_attention_v2, as PyTorch calls it: on the problem's device, with a workspace that holds rubbish.
+--- vea_attention, as PyTorch calls it: on the problem's device, with a workspace that holds rubbish.
 
 local core = require "vea.base.core"
 local ffi = require "ffi"
@@ -40,7 +40,7 @@ function M.attend(variant, problem, given)
     local lse = given.lse
             and vea.zeros({ sizes.batch, sizes.heads, sizes.q_len }, { device = device }):fill(7)
         or nil
-    local call = core.sized("vea_attention_call_v2", { out = tensors.struct(out), splits = given.splits })
+    local call = core.struct("vea_attention_call", { out = tensors.struct(out), splits = given.splits })
     call.lse = lse and tensors.struct(lse) or call.lse
     local held =
         { struct, given.per_row_if and vea.tensor({ given.per_row_if }, { dtype = "u8" }):to(device) }
@@ -49,13 +49,13 @@ function M.attend(variant, problem, given)
         call.kept_kv, held.kept = keep_kv(handle, problem, options)
     end
     local bytes = ffi.new("size_t[1]")
-    core.call("vea_attention_workspace_v2", handle, struct, options, call, bytes)
+    core.call("vea_attention_workspace", handle, struct, options, call, bytes)
     held.workspace = rubbish(bytes[0], device)
     call.workspace.data, call.workspace.bytes = tensors.struct(held.workspace).data, bytes[0]
     if given.spoil then
         given.spoil()
     end
-    core.call("vea_attention_v2", handle, struct, options, call)
+    core.call("vea_attention", handle, struct, options, call)
     held.workspace:get(0) -- waits for the kernels, and keeps their memory until then
     return out, lse
 end

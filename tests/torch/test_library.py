@@ -4,33 +4,29 @@ import ctypes
 import os
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 import torch
 import vea_torch
-from released_calls import results
-from support import PACKAGE, ROOT, same_bits
+from support import PACKAGE, ROOT
 from vea_torch import abi, library
-
-HERE = ROOT / "tests/torch"
 
 
 def test_structs_match_the_header(tmp_path):
     structs = {
         "tensor": abi.Tensor,
         "pattern": abi.Pattern,
-        "problem_v2": abi.Problem,
-        "sizes_v2": abi.Sizes,
-        "inputs_v2": abi.Inputs,
-        "quantize_options_v2": abi.QuantizeOptions,
-        "variant_info_v2": abi.VariantInfo,
+        "problem": abi.Problem,
+        "sizes": abi.Sizes,
+        "inputs": abi.Inputs,
+        "quantize_options": abi.QuantizeOptions,
+        "variant_info": abi.VariantInfo,
         "buffer": abi.Buffer,
-        "attention_call_v2": abi.AttentionCall,
-        "run_options_v2": abi.RunOptions,
+        "attention_call": abi.AttentionCall,
+        "run_options": abi.RunOptions,
         "run_result": abi.RunResult,
-        "bench_options_v2": abi.BenchOptions,
+        "bench_options": abi.BenchOptions,
         "timing": abi.Timing,
     }
     claims = [f"VEA_{name} == {value}" for name, value in vars(abi).items() if isinstance(value, int)]
@@ -60,28 +56,15 @@ def test_installs_with_pip_and_finds_the_library(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "shown"), [("int other;", "0.1.0"), ("int vea_version(void) { return 199; }", "0.1.99")]
+    ("source", "shown"), [("int vea_version(void) { return 200; }", "0.2.0")]
 )
 def test_refuses_an_older_library(source, shown, tmp_path, monkeypatch):
     subprocess.run(
         ["cc", "-shared", "-xc", "-", "-o", tmp_path / "old.so"], input=source.encode(), check=True
     )
     monkeypatch.setenv("VEA_LIBRARY", str(tmp_path / "old.so"))
-    with pytest.raises(OSError, match=f"old.so is from vea {shown}, and this vea_torch needs 0.2.0"):
+    with pytest.raises(OSError, match=f"old.so is from vea {shown}, and this vea_torch needs 0.3.0"):
         library.core.__wrapped__()
-
-
-def test_the_released_package_works_with_this_library_and_gives_the_bits_of_this_one(tmp_path):
-    with tarfile.open(HERE / "vea_torch-0.1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "VEA_LIBRARY": str(ROOT / "build/libvea.so")}
-    subprocess.run(
-        [sys.executable, HERE / "released_calls.py", tmp_path / "out.pt"], env=environment, check=True
-    )
-    package, released = torch.load(tmp_path / "out.pt")
-    assert package == str(tmp_path / "vea_torch/__init__.py")
-    ours = results()
-    assert len(ours) > 30 and [name for name in ours if not same_bits(ours[name], released[name])] == []
 
 
 def test_the_wheel_alone_runs_the_program_and_holds_the_library(tmp_path):

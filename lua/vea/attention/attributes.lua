@@ -73,7 +73,7 @@ function M.attributes(variant, given)
     local struct = ffi.new("vea_attributes") --[[@as any]]
     local gpu = variants.gpu_ordinal(checked.device, "vea.attributes")
     local v_dim, build = checked.v_dim or head_dim, builds[checked.capture]
-    core.call("vea_variant_attributes_v2", found.handle, head_dim, v_dim, build, gpu, struct)
+    core.call("vea_variant_attributes", found.handle, head_dim, v_dim, build, gpu, struct)
     local attributes = { variant = variant, head_dim = head_dim, capture = checked.capture }
     for _, name in ipairs(M.names) do
         attributes[name] = struct[name]

@@ -64,13 +64,13 @@ local function time_in_core(variant, subject, checked, own)
         samples = checked.samples,
         seconds = checked.seconds,
     })
-    local struct, timing = core.sized("vea_bench_options_v2", settings), ffi.new("vea_timing")
+    local struct, timing = core.struct("vea_bench_options", settings), ffi.new("vea_timing")
     if getmetatable(subject).__name == "problem" then
         local quantize = problem_module.quantize_options(variant.name, own, "vea.bench")
         local problem = problem_module.struct(subject --[[@as any]])
-        core.call("vea_bench_attention_v2", variant.handle, problem, quantize, struct, timing)
+        core.call("vea_bench_attention", variant.handle, problem, quantize, struct, timing)
     else
-        core.call("vea_bench_v2", variant.handle, inputs_module.struct(subject --[[@as any]]), struct, timing)
+        core.call("vea_bench", variant.handle, inputs_module.struct(subject --[[@as any]]), struct, timing)
     end
     return options.merge(
         options.pick(timing --[[@as any]], FIGURES),

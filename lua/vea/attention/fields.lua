@@ -85,8 +85,8 @@ local Sizes = {
 ---@param struct ffi.cdata*
 ---@return vea.Sizes
 local function sizes_of(kind, struct)
-    local sizes = core.sized("vea_sizes_v2")
-    core.call("vea_" .. kind.name .. "_sizes_v2", struct, sizes)
+    local sizes = core.struct("vea_sizes")
+    core.call("vea_" .. kind.name .. "_sizes", struct, sizes)
     return setmetatable({
         batch = sizes.batch,
         heads = sizes.heads,
@@ -189,7 +189,7 @@ local patterns = setmetatable({}, { __mode = "k" })
 function M.settle(kind, fields, is_new)
     local caller = "vea." .. kind.name
     local checked = options.check(options.pick(fields, kind.schema), kind.schema, caller)
-    local struct = core.sized("vea_" .. kind.name .. "_v2", { layout = LAYOUTS[checked.layout] })
+    local struct = core.struct("vea_" .. kind.name, { layout = LAYOUTS[checked.layout] })
     for name, value in pairs(checked) do
         if tensors.is(value) and not pattern.schema[name] then
             struct[name] = tensors.struct(value, caller .. ": " .. name)

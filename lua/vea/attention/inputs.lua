@@ -74,7 +74,7 @@ local GIVEN_SCHEMA = options.merge(M.schema, { q_block = BLOCK, k_block = BLOCK 
 
 local KIND = { name = "inputs", schema = M.schema }
 
---- The vea_inputs_v2 of the fields as they are now. It borrows their tensors, so keep `inputs` alive.
+--- The vea_inputs of the fields as they are now. It borrows their tensors, so keep `inputs` alive.
 ---@param inputs vea.Inputs
 ---@param label? string names the argument in a message
 ---@return any
@@ -151,7 +151,7 @@ end
 ---@param handle any
 function M.check_scales(inputs, handle)
     local found = ffi.new("vea_granularity[2]")
-    core.call("vea_inputs_granularity_v2", handle, M.struct(inputs), found, found + 1)
+    core.call("vea_inputs_granularity", handle, M.struct(inputs), found, found + 1)
 end
 
 --- Inputs in blocks of their own, with their scales repeated for the groups that a kernel reads. Any others,
@@ -193,7 +193,7 @@ function M.features(inputs)
     }
 end
 
---- Inputs that take over the tensors of a vea_inputs_v2, which the quantizer made from `problem`.
+--- Inputs that take over the tensors of a vea_inputs, which the quantizer made from `problem`.
 ---@param struct any
 ---@param problem vea.Problem
 ---@return vea.Inputs

@@ -152,8 +152,8 @@ function M.launch(variant, inputs, settings, caller)
     local request = request_of(found, settings, caller)
     local device = request.device == "auto" and automatic_device(variant, inputs.q.device) or request.device
     local chosen = tensors.device(device, caller .. ": device") --[[@as any]]
-    local call = core.sized(
-        "vea_run_options_v2",
+    local call = core.struct(
+        "vea_run_options",
         options.merge(M.result_fields(request), {
             device = chosen,
             capture = request.capture,
@@ -163,7 +163,7 @@ function M.launch(variant, inputs, settings, caller)
         })
     )
     local result = ffi.new("vea_run_result") --[[@as any]]
-    core.call("vea_run_v2", found.handle, struct, call, result)
+    core.call("vea_run", found.handle, struct, call, result)
     local out, captured = tensors.adopt(result.out), {}
     for code, name in ipairs(checkpoints.names) do
         captured[name] = tensors.adopt(result.checkpoints[code - 1])

@@ -13,7 +13,7 @@ local M = {}
 local function convert(run, batch, head, qk)
     if run.inputs then
         local place = subject.new(run, { batch = batch, head = head, rows = run.captured.rows })
-        core.call("vea_qk_to_logits_v2", place, run.captured.tiles[1], tensors.struct(qk))
+        core.call("vea_qk_to_logits", place, run.captured.tiles[1], tensors.struct(qk))
     end
 end
 

@@ -137,7 +137,7 @@ end
 ---@param caller string
 ---@return any
 function M.fill(settled, caller)
-    local struct = core.sized("vea_pattern")
+    local struct = core.struct("vea_pattern")
     for _, name in ipairs(M.tensor_names) do
         if settled[name] then
             struct[name] = tensors.struct(settled[name], caller .. ": " .. name)
@@ -151,12 +151,12 @@ function M.fill(settled, caller)
     return struct
 end
 
---- The vea_pattern and the vea_sizes_v2. They borrow the holder's tensors.
+--- The vea_pattern and the vea_sizes. They borrow the holder's tensors.
 ---@param holder vea.Patterned
 ---@return any pattern, any sizes
 function M.struct(holder)
     local struct = M.fill(options.check(M.of(holder), M.schema, "the pattern"), "the pattern")
-    local sizes, offsets = core.sized("vea_sizes_v2", holder.sizes), holder.cu_seqlens_q
+    local sizes, offsets = core.struct("vea_sizes", holder.sizes), holder.cu_seqlens_q
     sizes.v_dim, sizes.sequences = holder.sizes.v_dim, offsets and offsets.shape[1] - 1 or sizes.batch
     return struct, sizes
 end
@@ -264,7 +264,7 @@ end
 ---@return boolean
 local function has_same_bits(one, other)
     local left, right, matches = one:to("cpu"), other:to("cpu"), ffi.new("vea_matches") --[[@as any]]
-    core.call("vea_find_differences", tensors.struct(left), tensors.struct(right), nil, matches)
+    core.call("vea_find_differences", tensors.struct(left), tensors.struct(right), nil, nil, matches)
     return matches.count == 0
 end
 

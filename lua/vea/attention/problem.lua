@@ -28,7 +28,7 @@ local EXACT_SCHEMA = options.merge(selection.schema, { device = { type = "string
 ---@type table<string, vea.Rule>
 M.quantize_schema = quantizer.schema
 
---- The vea_problem_v2 of the fields as they are now. It borrows their tensors, so keep `problem` alive.
+--- The vea_problem of the fields as they are now. It borrows their tensors, so keep `problem` alive.
 ---@param problem vea.Problem
 ---@param label? string names the argument in a message
 ---@return any
@@ -58,7 +58,7 @@ function M.problem(given)
     return problem
 end
 
---- A variant's quantizer defaults with `given` over them, as a vea_quantize_options_v2 and as a table.
+--- A variant's quantizer defaults with `given` over them, as a vea_quantize_options and as a table.
 ---@param variant string
 ---@param given? table<string, any>
 ---@param caller? string starts each message
@@ -88,8 +88,8 @@ function Problem:quantize(variant, given)
     variant =
         options.value(variant or variants.default(), { type = "string" }, "problem:quantize: the variant")
     local settings_struct, settings = M.quantize_options(variant, given)
-    local made = core.sized("vea_inputs_v2")
-    core.call("vea_quantize_v2", variants.find(variant).handle, struct, settings_struct, made)
+    local made = core.struct("vea_inputs")
+    core.call("vea_quantize", variants.find(variant).handle, struct, settings_struct, made)
     local inputs = inputs_module.adopt(made, self)
     inputs.variant, inputs.options = variant, settings
     return inputs
@@ -106,12 +106,12 @@ function Problem:exact(given)
     local home, device = self.q.device, checked.device
     if device == "auto" then
         -- The GPUs that run an empty recipe are those that run FP64 attention.
-        local has_gpu = core.C.vea_recipe_supports(core.sized("vea_recipe"), 0) == core.C.VEA_OK
+        local has_gpu = core.C.vea_recipe_supports(core.struct("vea_recipe"), 0) == core.C.VEA_OK
         device = home == "cpu" and has_gpu and "cuda" or home
     end
     local only = selection.struct(checked, "problem:exact")
     local out, lse = ffi.new("vea_tensor"), ffi.new("vea_tensor")
-    core.call("vea_exact_v2", struct, only, tensors.device(device), out, lse)
+    core.call("vea_exact", struct, only, tensors.device(device), out, lse)
     local result = { out = tensors.adopt(out), lse = tensors.adopt(lse) }
     return { out = result.out:to(self.q.device), lse = result.lse:to(self.q.device) }
 end

@@ -27,12 +27,12 @@ M.schema = {
 --- The options that only some variants take. Settings list them only where they are on, or were.
 M.features = { "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
---- A variant's defaults with checked options over them, as a vea_quantize_options_v2 and as a table.
+--- A variant's defaults with checked options over them, as a vea_quantize_options and as a table.
 ---@param handle any a vea_variant
 ---@param changes table<string, any>
 ---@return any struct, table<string, any> settings
 function M.settle(handle, changes)
-    local struct = core.sized("vea_quantize_options_v2")
+    local struct = core.struct("vea_quantize_options")
     core.call("vea_variant_defaults", handle, struct)
     local defaults = options.pick(struct, M.schema)
     for name, value in pairs(changes) do

@@ -28,14 +28,14 @@ function M.variant_for(run)
     return (variants.of_run(run) or {}).name
 end
 
---- A vea_subject_v2. Keep the run alive while it is in use. A run with no inputs gives its problem alone.
+--- A vea_subject. Keep the run alive while it is in use. A run with no inputs gives its problem alone.
 ---@param run vea.Run|{ problem: vea.Problem }
 ---@param place vea.HeadRows
 ---@return any
 function M.new(run, place)
     local inputs = run.inputs and inputs_module.struct(run.inputs, "run.inputs")
     local problem = run.problem and problem_module.struct(run.problem, "run.problem")
-    local subject = core.sized("vea_subject_v2", {
+    local subject = core.struct("vea_subject", {
         variant = inputs and variants.find(M.variant_for(run) or run.variant).handle,
         inputs = inputs,
         problem = problem,

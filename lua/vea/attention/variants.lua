@@ -97,14 +97,14 @@ local BUILT_IN = C.vea_variant_count()
 ---@param index integer from 0
 ---@return string
 local function name_at(index)
-    return ffi.string(C.vea_variant_describe_v2(C.vea_variant_at(index)).name)
+    return ffi.string(C.vea_variant_describe(C.vea_variant_at(index)).name)
 end
 
 ---@param index integer from 0
 ---@return vea.Variant
 local function of_core(index)
     local handle = C.vea_variant_at(index)
-    local info = C.vea_variant_describe_v2(handle)
+    local info = C.vea_variant_describe(handle)
     local features = {}
     for name, flag in pairs(M.feature_bits) do
         features[name] = bit.band(info.features, flag) ~= 0 or nil
@@ -261,7 +261,7 @@ function M.geometry(name, head_dim, v_dim)
         return stated and registered.geometry(stated, ("the geometry of '%s'"):format(name)) --[[@as any]]
     end
     local struct = ffi.new("vea_geometry") --[[@as any]]
-    core.call("vea_variant_geometry_v2", variant.handle, head_dim, v_dim, struct)
+    core.call("vea_variant_geometry", variant.handle, head_dim, v_dim, struct)
     local geometry = numbers_of(struct, GEOMETRY_FIELDS)
     geometry.struct, geometry.pv_dtype, geometry.clock_roles = struct, tensors.dtype_name(struct.pv_dtype), {}
     for role in ffi.string(struct.clock_roles):gmatch("[^,]+") do

@@ -30,14 +30,12 @@ function M.call(name, ...)
     M.check(status)
 end
 
---- A new struct of a type that starts with its own size.
+--- A new struct, zero but for `fields`.
 ---@param type_name string
 ---@param fields? table<string, any>
 ---@return any
-function M.sized(type_name, fields)
-    local struct = ffi.new(type_name, fields or {}) --[[@as any]]
-    struct.size = ffi.sizeof(struct)
-    return struct
+function M.struct(type_name, fields)
+    return ffi.new(type_name, fields or {})
 end
 
 return M

@@ -1,6 +1,6 @@
 --- Which vea this is.
 
 return {
-    version = "0.2.0",
+    version = "0.3.0",
     commit = require("vea.base.resources").read("commit"),
 }

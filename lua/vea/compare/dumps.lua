@@ -131,7 +131,7 @@ local function history_of(dump, truth, place, steps)
         ffi.new("vea_history", { dump.tile_keys, steps }), --[[@as any]]
         ffi.new("vea_tensor")
     core.call(
-        "vea_attend_with_stages_v2",
+        "vea_attend_with_stages",
         subject.new(truth, place),
         0,
         ffi.new("vea_p_rounding"),

@@ -51,7 +51,7 @@ end
 function M.differences(a, b, tolerance, where)
     a, b, where = a:to("cpu"), b:to("cpu"), where and where:expand(a.shape)
     local limits, mask = tolerance and tensors.struct(tolerance), where and tensors.struct(where)
-    return call("vea_find_differences_v2", #a.shape, tensors.struct(a), tensors.struct(b), limits, mask)
+    return call("vea_find_differences", #a.shape, tensors.struct(a), tensors.struct(b), limits, mask)
 end
 
 --- How many elements are NaN or infinite, and the first.
@@ -63,7 +63,7 @@ function M.nonfinite(tensor, allow_minus_infinity, where)
     tensor, where = tensor:to("cpu"), where and where:expand(tensor.shape)
     local mask = where and tensors.struct(where)
     return call(
-        "vea_find_nonfinite_v2",
+        "vea_find_nonfinite",
         #tensor.shape,
         tensors.struct(tensor),
         allow_minus_infinity or false,

@@ -66,9 +66,9 @@ function M.find(a, b, place, request)
         local is_whole = a.inputs.q.dtype == "i8" and b.inputs.q.dtype == "i8"
         noise.qk_noise, noise.qk_floor = is_whole and 0 or FP32_SUMS, 0
     end
-    local struct = core.sized("vea_agreement", options.merge(noise, { with_logits = request.with_logits }))
+    local struct = core.struct("vea_agreement", options.merge(noise, { with_logits = request.with_logits }))
     struct.tolerances.step_keys, struct.tolerances.steps = request.step_keys, request.steps
-    core.call("vea_agreement_tolerances_v2", subject.new(a, place), subject.new(b, place), struct)
+    core.call("vea_agreement_tolerances", subject.new(a, place), subject.new(b, place), struct)
     local out = tensors.adopt(struct.tolerances.out)
     return {
         out = out,

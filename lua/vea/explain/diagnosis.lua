@@ -57,14 +57,14 @@ end
 --- The hazards of one head: findings that have their figures, but no words yet.
 ---@param run vea.Run
 ---@param place vea.HeadRows
----@param survey any the vea_channel_survey_v2 of its KV head
+---@param survey any the vea_channel_survey of its KV head
 ---@return table[]
 local function hazards(run, place, survey)
     local rows = ffi.new("vea_row_survey") --[[@as any]]
-    local found, channels = {}, survey.channels
+    local found = {}
     local lost_limit = arithmetics.of(run).rounding and LOST_MASS or math.huge
     core.call(
-        "vea_survey_rows_v2",
+        "vea_survey_rows",
         subject.new(run, place),
         stages.rounding(run),
         lost_limit,
@@ -78,16 +78,16 @@ local function hazards(run, place, survey)
     add_hazard("score_floor", rows.under_floor, "row")
     add_hazard("lost_probability", rows.lost, "row")
     add_hazard("v_clipping", survey.v_clipped, "channel")
-    add_hazard("v_underflow", channels.v_error, "channel", {
-        key = channels.v_outlier,
-        ratio = channels.v_ratio,
-        flushed = channels.v_flushed,
+    add_hazard("v_underflow", survey.v_error, "channel", {
+        key = survey.v_outlier,
+        ratio = survey.v_ratio,
+        flushed = survey.v_flushed,
     })
 
     local shift, noise, left_by_smoothing = rows.softmax_shift, rows.logit_noise, 1
-    if channels.k_mean_share > K_MEAN_SHARE and shift > K_BIAS_SHIFT then
-        left_by_smoothing = 1 - channels.k_mean_share
-        local size, channel, mean = channels.k_mean_share, channels.k_channel, channels.k_mean
+    if survey.k_mean_share > K_MEAN_SHARE and shift > K_BIAS_SHIFT then
+        left_by_smoothing = 1 - survey.k_mean_share
+        local size, channel, mean = survey.k_mean_share, survey.k_channel, survey.k_mean
         found[#found + 1] = { code = "k_bias", size = size, channel = channel, mean = mean, shift = shift }
     end
     if shift * left_by_smoothing > COARSE_SHIFT or noise * left_by_smoothing > COARSE_NATS then
@@ -157,13 +157,13 @@ end
 ---@return table[]
 function M.survey(run, part, truth, as_one_call)
     local worst, places = {}, {}
-    local survey = run.inputs and core.sized("vea_channel_survey_v2", {})
+    local survey = run.inputs and core.struct("vea_channel_survey", {})
     for batch, head in subject.heads(part) do
         local place = { batch = batch, head = head, rows = part.rows }
         if
             survey and (head == part.head[1] or subject.kv_head(run, head) ~= subject.kv_head(run, head - 1))
         then
-            core.call("vea_survey_channels_v2", subject.new(run, place), V_ERROR, survey)
+            core.call("vea_survey_channels", subject.new(run, place), V_ERROR, survey)
         end
         local own_truth = truth and subject.head_of(truth, part, place)
             or stages.truth(run, subject.part(place))

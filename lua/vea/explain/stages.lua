@@ -48,7 +48,7 @@ function M.attend(run, place, switches, tiles)
     for _, name in ipairs(switches) do
         mask = mask + core.C["VEA_STAGE_" .. name:upper()]
     end
-    core.call("vea_attend_with_stages_v2", head, mask, M.rounding(run), history, m)
+    core.call("vea_attend_with_stages", head, mask, M.rounding(run), history, m)
     return tensors.adopt(history.out), tensors.adopt(history.lse), tensors.adopt(m)
 end
 
@@ -82,7 +82,7 @@ local function output_with(run, place, stage, truth)
         return (saturates and truth:clamp(-F16_LARGEST, F16_LARGEST) or truth):to(run.out.dtype)
     elseif stage == "accumulate" then
         local added = ffi.new("vea_tensor")
-        core.call("vea_accumulation_error_v2", subject.new(run, place), added)
+        core.call("vea_accumulation_error", subject.new(run, place), added)
         return truth + tensors.adopt(added)
     elseif stage ~= "p" and not run.problem then
         return truth

@@ -12,7 +12,7 @@ local version = require "vea.base.version"
 
 local M = {}
 
-local SONAME = "libvea.so.0"
+local SONAME = "libvea.so.1"
 
 --- Under the prefix, and in the checkout.
 local COPIES = {

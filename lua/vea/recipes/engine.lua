@@ -120,7 +120,7 @@ jit.off(run_with_p_function) -- C may not call back into Lua from compiled code
 ---@return table<string, any>
 function M.run(fields, problem, request)
     local device = choose_device(fields, problem, request.device)
-    local call = core.sized("vea_recipe_options", {
+    local call = core.struct("vea_recipe_options", {
         device = device,
         only = selection.struct(request.computed, "only"),
         capture_selection = selection.struct(request.captured or {}, "capture"),

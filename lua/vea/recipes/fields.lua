@@ -78,7 +78,7 @@ local pointees = setmetatable({}, { __mode = "k" })
 ---@return any
 function M.struct(fields)
     local accumulate, polynomial = fields.accumulate or {}, type(fields.exp) == "table" and fields.exp or {}
-    local struct = core.sized("vea_recipe", {
+    local struct = core.struct("vea_recipe", {
         smooth_q = fields.smooth_q ~= nil,
         q_mean_rows = tonumber(fields.smooth_q),
         smooth_k = fields.smooth_k,

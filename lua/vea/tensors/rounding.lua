@@ -67,7 +67,7 @@ end
 ---@param rounding vea.Rounding
 ---@return any
 function M.struct(rounding)
-    local struct = core.sized("vea_rounding", options.pick(rounding, M.schema))
+    local struct = core.struct("vea_rounding", options.pick(rounding, M.schema))
     for _, name in ipairs { "block", "outer", "interleave", "seed" } do
         struct["has_" .. name] = rounding[name] ~= nil
     end
@@ -79,7 +79,7 @@ end
 ---@param label string
 ---@return any
 function M.describe(rounding, label)
-    local info = core.sized("vea_rounding_info")
+    local info = core.struct("vea_rounding_info")
     core.call("vea_rounding_describe", M.struct(rounding), label, info)
     return info
 end

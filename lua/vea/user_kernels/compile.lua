@@ -18,7 +18,7 @@ local variants = require "vea.attention.variants"
 ---@field name string
 ---@field like string
 ---@field entry string
----@field fields table<string, any> of its vea_user_kernel_v2, with a name for `like`
+---@field fields table<string, any> of its vea_user_kernel, with a name for `like`
 ---@field was_cached boolean
 
 local M = {}
@@ -206,8 +206,8 @@ end
 function M.register(kernel)
     local fields = options.merge(kernel.fields, { like = variants.find(kernel.like).handle })
     core.call(
-        "vea_variant_register_v2",
-        core.sized("vea_user_kernel_v2", fields),
+        "vea_variant_register",
+        core.struct("vea_user_kernel", fields),
         ffi.new("const vea_variant *[1]")
     )
     M.registered[kernel.name] = kernel

@@ -32,16 +32,16 @@ end
 local function attend(variant, problem, case, out, lse)
     local handle, bytes, splits = variants.find(variant).handle, ffi.new("size_t[1]"), (case.run or {}).splits
     local struct, settings = problems.struct(problem), problems.quantize_options(variant, case.quantize)
-    local call = core.sized("vea_attention_call_v2")
+    local call = core.struct("vea_attention_call")
     call.out, call.lse = tensors.struct(out), lse and tensors.struct(lse) or call.lse
     call.splits = splits == "auto" and core.C.VEA_SPLITS_AUTO or splits or 0
-    core.call("vea_attention_workspace_v2", handle, struct, settings, call, bytes)
+    core.call("vea_attention_workspace", handle, struct, settings, call, bytes)
     -- A caller's workspace holds anything.
     local workspace = create
         .zeros({ tonumber(bytes[0]) + 1 }, { dtype = "u8", device = out.device })
         :fill(255)
     call.workspace.data, call.workspace.bytes = tensors.struct(workspace).data, bytes[0]
-    core.call("vea_attention_v2", handle, struct, settings, call)
+    core.call("vea_attention", handle, struct, settings, call)
     workspace:get(0) -- waits for the kernel, and keeps its workspace until then
 end
 
