@@ -5,11 +5,11 @@
 #ifndef VEA_CONTRACT_H
 #define VEA_CONTRACT_H
 
-#include "sight.h"
+#include "mask.h"
 #include "tile_map.h"
 
-/* A later version only appends to vea_launch, so a kernel that was compiled for an earlier one still runs. */
-enum { VEA_CONTRACT_VERSION = 2 };
+/* A kernel that was compiled for another version is refused. */
+enum { VEA_CONTRACT_VERSION = 3 };
 
 enum { VEA_MASK_NONE = 0, VEA_MASK_TOP_LEFT, VEA_MASK_BOTTOM_RIGHT };
 
@@ -87,13 +87,14 @@ typedef struct vea_launch {
     int32_t batch, heads, kv_heads, q_len, kv_len, head_dim;
     int32_t padded_dim;
     int32_t padded_keys; /* whole tiles */
-    int32_t mask;
-    float log2_scale; /* float(scale) * float(log2 e) */
+    int32_t causal;      /* VEA_MASK_NONE or a kind of causal mask, which `mask` says too */
+    float log2_scale;    /* float(scale) * float(log2 e) */
 
     vea_capture capture;
 
-    /* Version 2. A kernel that states no features need read none of this. */
-    vea_sight sight; /* says all that `mask` and `kv_lens` do, and more */
+    vea_mask mask;
+
+    /* A kernel that states no features need read none of the rest. */
     int32_t v_dim, padded_v_dim;
     int32_t out_type; /* VEA_FLOATS_BF16, _F16 or _F32 */
     int32_t splits;
@@ -128,10 +129,16 @@ VEA_INLINE int32_t vea_key_count(const vea_launch *launch, int32_t batch) {
 }
 
 /* A row sees the keys from 0 up to but not including this one. The row may lie past the last query. */
-VEA_INLINE int32_t vea_visible_keys(int32_t mask, int32_t q_len, int32_t keys, int32_t row) {
-    if (mask == VEA_MASK_NONE)
+VEA_INLINE int32_t vea_visible_keys(vea_mask mask, int32_t q_len, int32_t keys, int32_t row) {
+    const vea_sequence sequence = {0, 0, 0, q_len, 0, keys};
+    return vea_band(&mask, &sequence, row, row).to;
+}
+
+/* The same, from vea_launch's `causal`, for a kernel that takes no window. */
+VEA_INLINE int32_t vea_causal_keys(int32_t causal, int32_t q_len, int32_t keys, int32_t row) {
+    if (causal == VEA_MASK_NONE)
         return keys;
-    return vea_clamp(row + 1 + (mask == VEA_MASK_BOTTOM_RIGHT ? keys - q_len : 0), 0, keys);
+    return vea_clamp(row + 1 + (causal == VEA_MASK_BOTTOM_RIGHT ? keys - q_len : 0), 0, keys);
 }
 
 /* `head` counts through the batch: batch * heads + head. */
@@ -141,16 +148,16 @@ VEA_INLINE const float *vea_row_scale_at(const vea_row_scales *scales, int64_t h
 }
 
 /* The same for row `row` of a sequence whose first is `first`. */
-VEA_INLINE const float *vea_sequence_scale_at(const vea_row_scales *scales, const vea_sight *sight,
+VEA_INLINE const float *vea_sequence_scale_at(const vea_row_scales *scales, const vea_mask *mask,
                                               int64_t head, int32_t sequence, int32_t first, int32_t row) {
     return vea_row_scale_at(scales, head, row) +
-           (int64_t)vea_first_piece(sight, sequence, first, scales->span) * scales->ways;
+           (int64_t)vea_first_piece(mask, sequence, first, scales->span) * scales->ways;
 }
 
 /* `kv_head` counts through the batch, and `piece` as vea_first_piece does. */
 VEA_INLINE const float *vea_v_tile_scale_at(const vea_launch *launch, int64_t kv_head, int32_t piece) {
     return launch->v_tile_scale +
-           kv_head * vea_piece_count(&launch->sight, launch->kv_len, launch->k_scale.span) + piece;
+           kv_head * vea_piece_count(&launch->mask, launch->kv_len, launch->k_scale.span) + piece;
 }
 
 VEA_INLINE float vea_row_scale(const vea_row_scales *scales, int64_t head, int32_t row) {

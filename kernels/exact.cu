@@ -1,6 +1,6 @@
 // FP64 attention, streamed over the keys with an online softmax, on the FP64 tensor cores. A warp has 8 rows.
 #include "common/fp64.cuh"
-#include "common/sight.cuh"
+#include "common/mask.cuh"
 #include "exact_job.h"
 
 namespace vea::exact {
@@ -58,26 +58,25 @@ __launch_bounds__(VEA_EXACT_THREADS) void vea_exact_attention(const __grid_const
     using namespace vea::exact;
     __shared__ double tile[KEYS * K_PITCH];
     const vea_window &work = job.work;
-    const vea_sight &sight = job.sight;
+    const vea_mask &mask = job.mask;
     const int flat_head = blockIdx.x / job.blocks, piece = job.first_block + blockIdx.x % job.blocks;
     const int b = flat_head / work.heads, h = flat_head % work.heads, own_head = work.head_from + h;
-    const vea_sequence sequence =
-        vea_sequence_at(&sight, vea_sequence_of_piece(&sight, sight.cu_seqlens_q, work.batch_from + b, piece,
-                                                      VEA_EXACT_ROWS));
-    const int first = (piece - vea_first_piece(&sight, sequence.index, sequence.first_row, VEA_EXACT_ROWS)) *
-                      VEA_EXACT_ROWS;
+    const vea_sequence sequence = vea_sequence_at(
+        &mask, vea_sequence_of_piece(&mask, mask.cu_seqlens_q, work.batch_from + b, piece, VEA_EXACT_ROWS));
+    const int first =
+        (piece - vea_first_piece(&mask, sequence.index, sequence.first_row, VEA_EXACT_ROWS)) * VEA_EXACT_ROWS;
     const int row = first + threadIdx.x / 4, r = sequence.first_row + row - work.row_from;
-    const bool wanted = r >= 0 && r < work.rows && (row < sequence.rows || !sight.cu_seqlens_q);
+    const bool wanted = r >= 0 && r < work.rows && (row < sequence.rows || !mask.cu_seqlens_q);
     if (!__syncthreads_or(wanted))
         return;
     const int g = threadIdx.x % 32 / 4, l = threadIdx.x % 4, first_channel = blockIdx.y * CHANNELS;
-    const Head head{sequence, own_head / (sight.heads / sight.kv_heads)};
-    const RowSight own(sight, sequence, own_head, wanted ? row : -1);
-    const vea_span reach = vea_band(&sight, &sequence, first, first + VEA_EXACT_ROWS - 1);
+    const Head head{sequence, own_head / (mask.heads / mask.kv_heads)};
+    const RowMask own(mask, sequence, own_head, wanted ? row : -1);
+    const vea_span reach = vea_band(&mask, &sequence, first, first + VEA_EXACT_ROWS - 1);
 
     double q[CHANNELS / 4], m = minus_infinity(), total = 0;
     double2 out[CHANNELS / 8] = {};
-    bool holds_q = false, sees_a_key = false;
+    bool holds_q = false, has_visible_key = false;
     for (int first_key = reach.from / KEYS * KEYS; first_key < reach.to; first_key += KEYS) {
         uint32_t own_keys = 0;
 #pragma unroll
@@ -87,7 +86,7 @@ __launch_bounds__(VEA_EXACT_THREADS) void vea_exact_attention(const __grid_const
         const uint32_t seen = seen_by_block(own_keys);
         if (!seen)
             continue;
-        sees_a_key |= own_keys != 0;
+        has_visible_key |= own_keys != 0;
 
         double2 scores[KEYS / 8] = {};
         for (int chunk = 0; chunk < job.head_dim; chunk += CHANNELS) {
@@ -114,10 +113,10 @@ __launch_bounds__(VEA_EXACT_THREADS) void vea_exact_attention(const __grid_const
 #pragma unroll
         for (int j = 0; j < KEYS / 4; j++) {
             const double bias = !(own_keys >> key_of_bit(j, l) & 1) ? minus_infinity()
-                                : sight.bias.data                   ? own.bias(first_key + key_of_bit(j, l))
+                                : mask.bias.data                    ? own.bias(first_key + key_of_bit(j, l))
                                                                     : 0;
             p[j] =
-                logit(__dmul_rn(j % 2 ? scores[j / 2].y : scores[j / 2].x, sight.scale), sight.softcap, bias);
+                logit(__dmul_rn(j % 2 ? scores[j / 2].y : scores[j / 2].x, mask.scale), mask.softcap, bias);
             top = fmax(top, p[j]);
         }
         top = across_quad(top, [](double x, double y) { return fmax(x, y); });
@@ -141,16 +140,17 @@ __launch_bounds__(VEA_EXACT_THREADS) void vea_exact_attention(const __grid_const
     }
 
     total = across_quad(total, [](double x, double y) { return x + y; });
-    sees_a_key = across_quad(sees_a_key, [](double x, double y) { return x + y; }) > 0;
+    has_visible_key = across_quad(has_visible_key, [](double x, double y) { return x + y; }) > 0;
     if (!wanted)
         return;
     double kept;
-    const double lse = lse_with_sink(sight, own_head, sees_a_key ? m + log(total) : minus_infinity(), kept);
+    const double lse =
+        lse_with_sink(mask, own_head, has_visible_key ? m + log(total) : minus_infinity(), kept);
     double *out_row = job.out + b * job.out_stride[0] + h * job.out_stride[1] + r * job.out_stride[2];
 #pragma unroll
     for (int j = 0; j < CHANNELS / 4; j++)
         if (const int channel = first_channel + j / 2 * 8 + 2 * l + j % 2; channel < job.v_dim)
-            out_row[channel] = sees_a_key ? (j % 2 ? out[j / 2].y : out[j / 2].x) / total * kept : 0;
+            out_row[channel] = has_visible_key ? (j % 2 ? out[j / 2].y : out[j / 2].x) / total * kept : 0;
     if (l == 0 && blockIdx.y == 0)
         job.lse[int64_t{flat_head} * work.rows + r] = row < sequence.rows ? lse : minus_infinity();
 }

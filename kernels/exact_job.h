@@ -9,7 +9,7 @@ enum { VEA_EXACT_ROWS = 64, VEA_EXACT_CHANNELS = 128, VEA_EXACT_THREADS = 256 };
 
 typedef struct vea_exact_job {
     vea_floats q, k, v;
-    vea_sight sight;
+    vea_mask mask;
     double *out, *lse; /* cover `work` alone */
     int64_t out_stride[3];
     vea_window work;

@@ -3,7 +3,7 @@
 #ifndef VEA_KERNELS_ROTATION_H
 #define VEA_KERNELS_ROTATION_H
 
-#include "sight.h"
+#include "mask.h"
 
 /* Whether a channel meets the one whose number differs from its own in the bit `distance`. */
 VEA_INLINE int vea_rotation_pairs(int32_t head_dim, int32_t channel, int32_t distance) {

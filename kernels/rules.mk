@@ -6,7 +6,7 @@ EVERY_GPU := -gencode=arch=compute_89,code=sm_89 $(HOPPER_ONLY) -gencode=arch=co
 	-gencode=arch=compute_120,code=sm_120
 # For kernels with no instruction newer than sm_80's. The driver compiles the PTX for GPUs that are not listed.
 ANY_GPU := -gencode=arch=compute_80,code=[sm_80,compute_80] $(HOPPER_ONLY)
-targets = $(if $(filter kernels/hopper/% kernels/quantize/flow.cu,$(1)),$(HOPPER_ONLY),$\
+targets = $(if $(filter kernels/sm90/% kernels/quantize/flow.cu,$(1)),$(HOPPER_ONLY),$\
 	$(if $(filter kernels/copy.cu kernels/exact.cu kernels/recipe/%,$(1)),$(ANY_GPU),$(EVERY_GPU)))
 # The recipes share their rounding code with C, so nothing in it may be fused.
 unfused = $(if $(filter kernels/recipe/%,$(1)),--fmad=false)

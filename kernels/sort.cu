@@ -1,5 +1,5 @@
 // Fills a vea_tile_map: packs the mask tensors into bits, sorts the tiles, and bounds the logits.
-#include "common/sight.cuh"
+#include "common/mask.cuh"
 #include "sort_job.h"
 
 namespace vea::sort {
@@ -15,7 +15,7 @@ template <typename Test> __device__ __forceinline__ void store_bits(uint32_t *wo
 }
 
 __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
-    const vea_sight &sight = launch.sight;
+    const vea_mask &mask = launch.mask;
     const vea_tile_map &map = launch.tile_map;
     // Neighbouring warps take neighbouring tiles, whose elements are adjacent.
     const int64_t warp = int64_t{blockIdx.x} * WARPS + threadIdx.x / 32;
@@ -26,7 +26,7 @@ __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
     if (batch >= job.shape[0])
         return;
     const auto key_of = [&](int l) {
-        return min(tile * VEA_MAP_KEYS + key_of_bit(threadIdx.x % 32, l), sight.kv_len - 1);
+        return min(tile * VEA_MAP_KEYS + key_of_bit(threadIdx.x % 32, l), mask.kv_len - 1);
     };
     const auto row_of = [&](int r) { return min(first_row + r, job.shape[3] - 1); };
     const auto words_of = [&](const vea_bits &bits, int r) {
@@ -35,11 +35,11 @@ __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
 
     if (job.source != VEA_PACK_BIAS) {
         const bool by_blocks = job.source == VEA_PACK_BLOCK_MASK;
-        const vea_flags &source = by_blocks ? sight.block_mask : sight.mask;
+        const vea_flags &source = by_blocks ? mask.block_mask : mask.dense;
         uint8_t flags[VEA_PACK_ROWS][4];
 #pragma unroll
         for (int l = 0; l < 4; l++) {
-            const int column = by_blocks ? key_of(l) / sight.block_keys : key_of(l);
+            const int column = by_blocks ? key_of(l) / mask.block_keys : key_of(l);
 #pragma unroll
             for (int r = 0; r < VEA_PACK_ROWS; r++)
                 flags[r][l] = __ldg(source.data + offset_in(source.stride, batch, head, row_of(r), column));
@@ -55,7 +55,7 @@ __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
 #pragma unroll
     for (int i = 0; i < 4 * VEA_PACK_ROWS; i++)
         biases[i / 4][i % 4] =
-            read_float(sight.bias, offset_in(sight.bias.stride, batch, head, row_of(i / 4), key_of(i % 4)));
+            read_float(mask.bias, offset_in(mask.bias.stride, batch, head, row_of(i / 4), key_of(i % 4)));
     uint32_t faint = 0;
 #pragma unroll
     for (int r = 0; r < VEA_PACK_ROWS; r++) {
@@ -80,16 +80,16 @@ __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
 
 // What a lane's two rows come to in one tile.
 struct Tally {
-    bool sees = false, hides = false, biased = false;
+    bool any_visible = false, hides = false, biased = false;
 
     __device__ void add(const Words<4> &seen, const Words<4> &nonzero) {
-        sees |= seen.any();
+        any_visible |= seen.any();
         hides |= !seen.all();
         biased |= (seen & nonzero).any();
     }
 
     __device__ int kind() const {
-        const uint32_t flags = __reduce_or_sync(ALL_LANES, sees | hides << 1 | biased << 2);
+        const uint32_t flags = __reduce_or_sync(ALL_LANES, any_visible | hides << 1 | biased << 2);
         return flags & 4      ? VEA_BIASED_TILE
                : !(flags & 1) ? VEA_SKIPPED_TILE
                : flags & 2    ? VEA_PARTIAL_TILE
@@ -117,16 +117,15 @@ __device__ void sort_block(const vea_launch &launch) {
     const int flat_head = blockIdx.x / map.blocks, batch = flat_head / map.heads,
               head = flat_head % map.heads;
     const int first_row = blockIdx.x % map.blocks * VEA_MAP_ROWS, lane = threadIdx.x % 32;
-    const vea_sequence sequence = vea_sequence_at(&launch.sight, batch);
+    const vea_sequence sequence = vea_sequence_at(&launch.mask, batch);
     const int last_row = min(first_row + VEA_MAP_ROWS, sequence.rows) - 1;
-    const vea_span reach =
-        vea_tiles_of(vea_band(&launch.sight, &sequence, first_row, last_row), VEA_MAP_KEYS);
+    const vea_span reach = vea_tiles_of(vea_band(&launch.mask, &sequence, first_row, last_row), VEA_MAP_KEYS);
     uint8_t *live = const_cast<uint8_t *>(live_keys(launch, batch, vea_kv_head(&launch, head)));
     if (threadIdx.x < 2)
         seeing_rows[threadIdx.x] = firm_rows[threadIdx.x] = 0;
     __syncthreads();
 
-    bool sees[2] = {}, firm[2] = {};
+    bool any_visible[2] = {}, firm[2] = {};
     const auto sort_tile = [&](int tile) {
         Tally strict, lenient;
         Words<4> columns = {};
@@ -139,12 +138,12 @@ __device__ void sort_block(const vea_launch &launch) {
                 return map.bias.data ? Words<4>::at(map.bias, which * map.bias_plane, batch, head, tile, row)
                                      : Words<4>{without, without, without, without};
             };
-            const Words<4> seen = seen_keys<4>(launch, vea_band(&launch.sight, &sequence, row, row), batch,
+            const Words<4> seen = seen_keys<4>(launch, vea_band(&launch.mask, &sequence, row, row), batch,
                                                head, row, tile, 0, VEA_FINITE_PLANE);
             const Words<4> nonzero = plane(VEA_NONZERO_PLANE, 0);
             strict.add(seen, nonzero);
             lenient.add(seen & plane(VEA_NOT_FAINT_PLANE, ~0u), nonzero);
-            sees[s] |= seen.any();
+            any_visible[s] |= seen.any();
             firm[s] |= (seen & plane(VEA_FIRM_PLANE, ~0u)).any();
 #pragma unroll
             for (int l = 0; l < 4; l++)
@@ -158,16 +157,16 @@ __device__ void sort_block(const vea_launch &launch) {
     };
 
     // Each lane first settles one tile, if the band and a single flag of the block mask can.
-    const vea_sight &sight = launch.sight;
+    const vea_mask &mask = launch.mask;
     const bool has_one_flag =
-        sight.block_mask.data && !map.block_mask.data && sight.block_rows % VEA_MAP_ROWS == 0;
-    const bool flag_says_all = has_one_flag && !sight.mask.data && !sight.bias.data;
-    const vea_span of_all_rows{vea_band(&sight, &sequence, last_row, last_row).from,
-                               vea_band(&sight, &sequence, first_row, first_row).to};
+        mask.block_mask.data && !map.block_mask.data && mask.block_rows % VEA_MAP_ROWS == 0;
+    const bool flag_says_all = has_one_flag && !mask.dense.data && !mask.bias.data;
+    const vea_span of_all_rows{vea_band(&mask, &sequence, last_row, last_row).from,
+                               vea_band(&mask, &sequence, first_row, first_row).to};
     for (int first = threadIdx.x / 32; first < map.tiles; first += 32 * WARPS) {
         const int tile = first + lane * WARPS, key = tile * VEA_MAP_KEYS;
         const bool may_count = tile >= reach.from && tile < reach.to &&
-                               (!has_one_flag || block_mask_keeps(sight, batch, head, first_row, key));
+                               (!has_one_flag || block_mask_keeps(mask, batch, head, first_row, key));
         const bool is_full = may_count && flag_says_all && last_row >= first_row && key >= of_all_rows.from &&
                              key + VEA_MAP_KEYS <= of_all_rows.to;
         if (tile < map.tiles && (is_full || !may_count))
@@ -176,8 +175,8 @@ __device__ void sort_block(const vea_launch &launch) {
         for (uint32_t left = __ballot_sync(ALL_LANES, is_full); left; left &= left - 1) {
             reinterpret_cast<uint32_t *>(live + (first + (__ffs(left) - 1) * WARPS) * VEA_MAP_KEYS)[lane] =
                 0x01010101;
-            sees[0] = firm[0] = first_row + lane <= last_row;
-            sees[1] = firm[1] = first_row + 32 + lane <= last_row;
+            any_visible[0] = firm[0] = first_row + lane <= last_row;
+            any_visible[1] = firm[1] = first_row + 32 + lane <= last_row;
         }
         for (uint32_t left = __ballot_sync(ALL_LANES, may_count && !is_full); left; left &= left - 1)
             sort_tile(first + (__ffs(left) - 1) * WARPS);
@@ -185,7 +184,8 @@ __device__ void sort_block(const vea_launch &launch) {
 
 #pragma unroll
     for (int s = 0; s < 2; s++) {
-        const uint32_t seeing = __ballot_sync(ALL_LANES, sees[s]), firmly = __ballot_sync(ALL_LANES, firm[s]);
+        const uint32_t seeing = __ballot_sync(ALL_LANES, any_visible[s]),
+                       firmly = __ballot_sync(ALL_LANES, firm[s]);
         if (lane == 0) {
             atomicOr(&seeing_rows[s], seeing);
             atomicOr(&firm_rows[s], firmly);
@@ -227,7 +227,7 @@ __device__ void measure_reach(const vea_launch &launch) {
     const int within = blockIdx.x % blocks - (is_q ? 0 : q_blocks),
               per_head = pieces(is_q ? launch.q_len : launch.kv_len);
     const int head = within / per_head, row = within % per_head * VEA_REACH_ROWS + threadIdx.x;
-    const vea_sequence sequence = vea_sequence_at(&launch.sight, batch);
+    const vea_sequence sequence = vea_sequence_at(&launch.mask, batch);
     const vea_row_scales &scales = is_q ? launch.q_scale : launch.k_scale;
     const vea_floats &source = is_q ? launch.wide_q : launch.wide_k;
     float reach = 0;

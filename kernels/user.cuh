@@ -13,7 +13,7 @@ constexpr int DIM = VEA_HEAD_DIM, THREADS = VEA_THREADS;
 constexpr int BLOCK_ROWS = VEA_BLOCK_ROWS, TILE_KEYS = VEA_TILE_KEYS;
 
 // Rows and keys count from the problem's first. Any may lie past the last: nothing is read or stored there.
-// Of the features it knows a window and V's head size; sight.h and common/epilogue.cuh serve the others.
+// Of the features it knows a window and V's head size; mask.h and common/epilogue.cuh serve the others.
 struct Block {
     const vea_launch &launch;
     int batch, head, first_row;
@@ -33,16 +33,16 @@ struct Block {
     }
 
     __device__ int visible_keys(int row) const {
-        return vea_visible_keys(launch.mask, launch.q_len, keys, row);
+        return vea_causal_keys(launch.causal, launch.q_len, keys, row);
     }
 
     // What a causal mask, kv_lens and a window leave to a row.
     __device__ vea_span band(int row) const {
-        const vea_sequence sequence = vea_sequence_at(&launch.sight, batch);
-        return vea_band(&launch.sight, &sequence, row, row);
+        const vea_sequence sequence = vea_sequence_at(&launch.mask, batch);
+        return vea_band(&launch.mask, &sequence, row, row);
     }
 
-    __device__ bool sees_a_key(int row) const {
+    __device__ bool has_visible_key(int row) const {
         const vea_span keys = band(row);
         return keys.from < keys.to;
     }
@@ -58,14 +58,14 @@ struct Block {
     // Scales two neighbouring totals, from an even channel, and stores them in `out`.
     __device__ void store_out(int row, int channel, float2 totals, float reciprocal) const {
         const Epilogue epilogue{launch, batch, head};
-        const uint32_t pair[] = {
-            Epilogue::finish(epilogue.channels(channel), totals.x, totals.y, reciprocal, sees_a_key(row))};
+        const uint32_t pair[] = {Epilogue::finish(epilogue.channels(channel), totals.x, totals.y, reciprocal,
+                                                  has_visible_key(row))};
         epilogue.store_pairs(row, channel, pair);
     }
 
     __device__ void store_lse(int row, float denominator, float m) const {
         const Epilogue epilogue{launch, batch, head};
-        epilogue.store_lse(row, denominator, m, epilogue.channels(0).scale.x, sees_a_key(row));
+        epilogue.store_lse(row, denominator, m, epilogue.channels(0).scale.x, has_visible_key(row));
     }
 };
 

@@ -27,7 +27,7 @@ static double captured_m(const shared_job *job, int32_t tile, int32_t row) {
 /* A row keeps to the tiles in which it sees a key, and which the model did not skip as faint. */
 static bool takes_part(const shared_job *job, const vea_walk *walk, int32_t tile, int32_t row) {
     int32_t key = 0;
-    while (key < walk->keys && !vea_walk_sees(walk, row, key))
+    while (key < walk->keys && !vea_walk_is_visible(walk, row, key))
         key++;
     return key < walk->keys && !isnan(captured_m(job, tile, walk->first_row + row));
 }
@@ -55,12 +55,12 @@ static void compare_row(const shared_job *job, const vea_walk *walk, int32_t row
     double total = 0, kept = 1;
     for (int32_t part = 0; part < head->geometry.d_parts; part++)
         total += parts[part];
-    const double offset = head->sight.softcap > 0 ? 0 : vea_head_value(&head->inputs.lse_offset, at);
-    vea_lse_with_sink(&head->sight, 0, log(total) + captured_m(job, tile, at) * M_LN2 + offset, &kept);
+    const double offset = head->mask.softcap > 0 ? 0 : vea_head_value(&head->inputs.lse_offset, at);
+    vea_lse_with_sink(&head->mask, 0, log(total) + captured_m(job, tile, at) * M_LN2 + offset, &kept);
     double *error = (double *)job->error->data + (at - head->rows.from) * job->error->stride[0];
     for (int32_t channel = 0; channel < head->sizes.v_dim; channel++)
         error[channel] = (sums[channel] - VEA_WALK_ROW(walk, out[channel], row)) / total * kept *
-                         vea_channel_value(&head->inputs.v_scale, &walk->sight.sequence, channel);
+                         vea_channel_value(&head->inputs.v_scale, &walk->mask.sequence, channel);
 }
 
 static void run_block(const void *context, int64_t task, void *scratch) {
@@ -88,9 +88,9 @@ static void run_block(const void *context, int64_t task, void *scratch) {
 static vea_range tiles_in_reach(const vea_head *head, vea_range rows) {
     vea_range all = {INT32_MAX, 0};
     for (int32_t i = 0; i < vea_walk_blocks(head, rows); i++) {
-        const vea_row_block block = vea_row_block_at(&head->sight, 0, rows, VEA_WALK_ROWS, i);
-        const vea_head_sight sight = {.sight = &head->sight, .sequence = block.sequence};
-        const vea_span tiles = vea_tiles_of(vea_keys_in_reach(&sight, block.rows), head->geometry.tile_keys);
+        const vea_row_block block = vea_row_block_at(&head->mask, 0, rows, VEA_WALK_ROWS, i);
+        const vea_head_mask mask = {.mask = &head->mask, .sequence = block.sequence};
+        const vea_span tiles = vea_tiles_of(vea_keys_in_reach(&mask, block.rows), head->geometry.tile_keys);
         if (tiles.from < tiles.to)
             all = (vea_range){vea_smaller(all.from, tiles.from), all.to > tiles.to ? all.to : tiles.to};
     }

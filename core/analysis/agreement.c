@@ -69,7 +69,7 @@ static void find_logit_noise(block_state *block) {
     for (int32_t key = 0; key < noise->keys; key++) {
         for (int32_t row = 0; row < noise->rows; row++) {
             double *score = &VEA_WALK_ROW(noise, scores[key], row);
-            *score = sqrt(*score + VEA_WALK_ROW(noise, biases[key], row)) * job->a->sight.scale;
+            *score = sqrt(*score + VEA_WALK_ROW(noise, biases[key], row)) * job->a->mask.scale;
         }
     }
 }
@@ -150,7 +150,7 @@ static void advance(void *state, int32_t step) {
 static double kept_by(const vea_walk *walk, int32_t row, bool is_last) {
     double kept = 1;
     if (is_last)
-        vea_lse_with_sink(&walk->head->sight, 0, vea_walk_lse(walk, row) + vea_walk_offset(walk, row), &kept);
+        vea_lse_with_sink(&walk->head->mask, 0, vea_walk_lse(walk, row) + vea_walk_offset(walk, row), &kept);
     return kept;
 }
 
@@ -158,7 +158,7 @@ static double kept_by(const vea_walk *walk, int32_t row, bool is_last) {
 static void record_row(const block_state *block, int32_t row, bool is_last, double lse_noise,
                        double *tolerance) {
     const vea_inputs *a = &block->a.head->inputs, *b = &block->b.head->inputs;
-    const vea_sequence *sequence = &block->a.sight.sequence;
+    const vea_sequence *sequence = &block->a.mask.sequence;
     const int32_t channels = block->a.head->sizes.v_dim;
     const double pv_noise = block->job->agreement->pv_noise, pv_error = block->job->agreement->pv_error;
     const double kept = kept_by(&block->a, row, is_last), other_kept = kept_by(&block->b, row, is_last);
@@ -193,7 +193,7 @@ static void record(void *state, int64_t first, bool is_last) {
     for (int32_t row = 0; row < block->a.rows; row++) {
         double *lse = (double *)history->lse.data + first + row;
         if (VEA_WALK_ROW(&block->a, seen, row) == 0) {
-            const float *sinks = block->a.head->sight.sinks;
+            const float *sinks = block->a.head->mask.sinks;
             *lse = is_last && sinks && isfinite(*sinks) ? fp32_error * fabs((double)*sinks) : 0;
             continue;
         }
@@ -235,7 +235,7 @@ static double floor_of(const shared_job *job, vea_operand operand, double *row) 
     const vea_head *head = job->a;
     double largest = 0;
     for (int32_t index = 0; index < head->sizes.sequences; index++) {
-        const vea_sequence sequence = vea_sequence_at(&head->sight, index);
+        const vea_sequence sequence = vea_sequence_at(&head->mask, index);
         for (int32_t i = 0; i < (operand == VEA_OPERAND_Q ? sequence.rows : sequence.keys); i++) {
             vea_head_load(head, &sequence, operand, VEA_SOURCE_TRUE, i, row);
             for (int32_t channel = 0; channel < head->sizes.head_dim; channel++)
@@ -275,8 +275,7 @@ static bool have_one_band(const vea_head *a, const vea_head *b) {
     if (memcmp(&a->sizes, &b->sizes, sizeof a->sizes) != 0 || a->pattern.causal != b->pattern.causal)
         return false;
     for (int32_t index = 0; index < a->sizes.sequences; index++) {
-        const vea_sequence mine = vea_sequence_at(&a->sight, index),
-                           theirs = vea_sequence_at(&b->sight, index);
+        const vea_sequence mine = vea_sequence_at(&a->mask, index), theirs = vea_sequence_at(&b->mask, index);
         if (memcmp(&mine, &theirs, sizeof mine) != 0)
             return false;
     }
@@ -290,8 +289,8 @@ static vea_status with_both(const vea_head *second, void *context) {
         return vea_fail(VEA_INVALID, "the two subjects have different sizes, key counts or masks");
     /* Both walk through the same tiles, so another mask or bias is not allowed for. */
     vea_head b = *second;
-    b.sight = a->sight;
-    b.sight.scale = second->sight.scale;
+    b.mask = a->mask;
+    b.mask.scale = second->mask.scale;
     b.tiles = a->tiles;
     job->b = &b;
     if (job->agreement->qk_floor > 0)

@@ -178,7 +178,7 @@ static vea_status survey_sequences(shared_job *job) {
     const size_t bytes =
         (head->sizes.head_dim + head->sizes.v_dim) * (3 * sizeof(double) + sizeof(v_channel));
     for (int32_t index = 0; index < head->sizes.sequences; index++) {
-        const vea_sequence sequence = job->sequence = vea_sequence_at(&head->sight, index);
+        const vea_sequence sequence = job->sequence = vea_sequence_at(&head->mask, index);
         if (sequence.first_row >= head->rows.to || sequence.first_row + sequence.rows <= head->rows.from)
             continue;
         job->count = 0;

@@ -6,7 +6,7 @@
 #include "attention/views.h"
 #include "cpu/rows.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
 
 static const vea_device host = {VEA_CPU, 0};
@@ -119,7 +119,7 @@ static vea_status take_pattern(const vea_pattern *whole, const head_place *at, v
     head->sizes.sequences = vea_given(&whole->cu_seqlens_q) ? at->sizes.sequences : 1;
     const vea_pattern own = vea_pattern_part(whole, only(at->batch), only(at->head));
     VEA_TRY(vea_pattern_to(&own, host, &head->pattern));
-    head->sight = vea_sight_of(&head->pattern, &head->sizes);
+    head->mask = vea_mask_of(&head->pattern, &head->sizes);
 
     vea_sizes group = head->sizes;
     group.heads = at->sizes.heads / at->sizes.kv_heads;

@@ -2,7 +2,7 @@
 #ifndef VEA_ANALYSIS_HEAD_H
 #define VEA_ANALYSIS_HEAD_H
 
-#include "sight/sight.h"
+#include "mask/mask.h"
 #include "tensor/borrowed.h"
 
 /* It holds one batch entry, with all its packed sequences. */
@@ -10,7 +10,7 @@ typedef struct vea_head {
     const vea_variant *variant; /* may be NULL, and then `geometry` is zero */
     vea_geometry geometry;
     vea_pattern pattern;
-    vea_sight sight;
+    vea_mask mask;
     vea_inputs inputs;   /* with contiguous scales; its tensors are absent if the subject has none */
     vea_problem problem; /* likewise */
     vea_sizes sizes;

@@ -16,7 +16,7 @@ double vea_head_row_scale(const vea_head *head, const vea_sequence *sequence, ve
                          *scales = all[operand];
     if (!scales->data)
         return 1;
-    return *vea_sequence_scale_at(scales, &head->sight, 0, sequence->index, first_of(sequence, operand), row);
+    return *vea_sequence_scale_at(scales, &head->mask, 0, sequence->index, first_of(sequence, operand), row);
 }
 
 static void load_row(const vea_tensor *tensor, vea_layout layout, int32_t row, double *values) {

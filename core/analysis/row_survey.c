@@ -62,7 +62,7 @@ VEA_ON_EVERY_PATH(add_masses, masses_body,
 static void find_origin(row_sums *sums, int32_t lane, const vea_walk *quantized, const vea_walk *truth,
                         int32_t row) {
     for (int32_t key = 0; !sums->has_origin[lane] && key < truth->keys; key++) {
-        sums->has_origin[lane] = vea_walk_sees(truth, row, key);
+        sums->has_origin[lane] = vea_walk_is_visible(truth, row, key);
         sums->origin[lane] =
             VEA_WALK_ROW(quantized, scores[key], row) - VEA_WALK_ROW(truth, scores[key], row);
     }

@@ -23,7 +23,7 @@ static vea_source source_of(const shared_job *job, vea_error_stage stage) {
 /* The kernel weighs V less its mean, so that is what P's rounding acts on. */
 static void load_values(const shared_job *job, vea_walk *walk) {
     const vea_inputs *inputs = &walk->head->inputs;
-    const vea_sequence *sequence = &walk->sight.sequence;
+    const vea_sequence *sequence = &walk->mask.sequence;
     const bool rounds_here = job->stages & VEA_STAGE_V && job->stages & VEA_STAGE_ANY_EXPONENT;
     vea_walk_load_values(walk, rounds_here ? VEA_SOURCE_TRUE : source_of(job, VEA_STAGE_V));
     for (int32_t key = 0; (rounds_here || vea_given(&inputs->v_mean)) && key < walk->keys; key++) {
@@ -63,12 +63,12 @@ static void record(void *state, int64_t first, bool is_last) {
         const double offset = vea_walk_offset(walk, row), lse = vea_walk_lse(walk, row) + offset;
         double kept = 1, *out = (double *)job->history->out.data + (first + row) * channels;
         ((double *)job->history->lse.data)[first + row] =
-            is_last ? vea_lse_with_sink(&job->head->sight, 0, lse, &kept) : lse;
+            is_last ? vea_lse_with_sink(&job->head->mask, 0, lse, &kept) : lse;
         if (VEA_WALK_ROW(walk, seen, row) == 0)
             continue;
         for (int32_t channel = 0; channel < channels; channel++)
             out[channel] = kept * (vea_walk_out(walk, row, channel) +
-                                   vea_channel_value(v_mean, &walk->sight.sequence, channel));
+                                   vea_channel_value(v_mean, &walk->mask.sequence, channel));
         const double reference =
             vea_p_reference(&walk->panels[row / VEA_PANEL_ROWS], row % VEA_PANEL_ROWS, job->rounding);
         if (job->m)

@@ -22,9 +22,9 @@ size_t vea_walk_bytes(const vea_head *head, int32_t tile_keys) {
 bool vea_walk_start(vea_walk *walk, const vea_head *head, vea_range rows, int64_t task, int32_t tile_keys,
                     void *scratch) {
     const int32_t index = (int32_t)(vea_walk_blocks(head, rows) - 1 - task);
-    const vea_row_block block = vea_row_block_at(&head->sight, 0, rows, VEA_WALK_ROWS, index);
+    const vea_row_block block = vea_row_block_at(&head->mask, 0, rows, VEA_WALK_ROWS, index);
     *walk = (vea_walk){.head = head,
-                       .sight = {.sight = &head->sight, .sequence = block.sequence},
+                       .mask = {.mask = &head->mask, .sequence = block.sequence},
                        .span = block.rows,
                        .first_row = block.sequence.first_row + block.rows.from,
                        .rows = block.rows.to - block.rows.from,
@@ -33,7 +33,7 @@ bool vea_walk_start(vea_walk *walk, const vea_head *head, vea_range rows, int64_
                        .tile_stride = stride_of(head)};
     if (walk->rows == 0)
         return false;
-    walk->reach = vea_keys_in_reach(&walk->sight, block.rows);
+    walk->reach = vea_keys_in_reach(&walk->mask, block.rows);
     const vea_span tiles = vea_tiles_of(walk->reach, tile_keys);
     walk->tiles.from = vea_clamp(tiles.from, head->tiles.from, head->tiles.to);
     walk->tiles.to = vea_clamp(tiles.to, walk->tiles.from, head->tiles.to);
@@ -54,7 +54,7 @@ bool vea_walk_start(vea_walk *walk, const vea_head *head, vea_range rows, int64_
 
 /* What smoothing took from K, to within a step of the first live key. `spare` has room for a row. */
 static void find_k_mean(const vea_walk *walk, double *mean, double *spare) {
-    const vea_sequence *sequence = &walk->sight.sequence;
+    const vea_sequence *sequence = &walk->mask.sequence;
     int32_t key = 0;
     while (key < sequence->keys && !vea_key_is_live(walk->head, sequence, key))
         key++;
@@ -70,20 +70,20 @@ static void find_k_mean(const vea_walk *walk, double *mean, double *spare) {
  * which shows only under a cap or beside a sink. */
 static double error_through_mean(const vea_walk *walk, int32_t row, const double *rounded,
                                  const double *k_mean, double *spare) {
-    vea_head_load(walk->head, &walk->sight.sequence, VEA_OPERAND_Q, VEA_SOURCE_TRUE, row, spare);
+    vea_head_load(walk->head, &walk->mask.sequence, VEA_OPERAND_Q, VEA_SOURCE_TRUE, row, spare);
     double sum = 0;
     for (int32_t channel = 0; channel < walk->head->sizes.head_dim; channel++)
         sum += (rounded[channel] - spare[channel]) * k_mean[channel];
-    return sum * walk->head->sight.scale;
+    return sum * walk->head->mask.scale;
 }
 
 void vea_walk_load_queries(vea_walk *walk, vea_source q_source, vea_source k_source) {
     const vea_head *head = walk->head;
-    const vea_sequence *sequence = &walk->sight.sequence;
+    const vea_sequence *sequence = &walk->mask.sequence;
     const bool q_is_true = vea_source_is_problem(head, q_source),
                k_is_true = vea_source_is_problem(head, k_source);
     const bool meets_mean = k_is_true && !q_is_true && vea_given(&head->inputs.lse_offset) &&
-                            (head->sight.softcap > 0 || head->sight.sinks);
+                            (head->mask.softcap > 0 || head->mask.sinks);
     double *values = walk->tile, *k_mean = values + walk->tile_stride, *spare = k_mean + walk->tile_stride;
     if (meets_mean)
         find_k_mean(walk, k_mean, spare);
@@ -109,7 +109,7 @@ static vea_tile_kind see_panel(vea_walk *walk, int32_t index) {
     const vea_span rows = {first, vea_smaller(first + VEA_PANEL_ROWS, walk->span.to)};
     const vea_span keys = {walk->first_key, walk->first_key + walk->keys};
     const vea_tile_kind kind =
-        vea_see_tile(&walk->sight, rows, keys, &(vea_bias_tile){panel->biases[0], 1, VEA_PANEL_ROWS});
+        vea_mask_tile(&walk->mask, rows, keys, &(vea_bias_tile){panel->biases[0], 1, VEA_PANEL_ROWS});
     panel->is_full = kind == VEA_TILE_FULL;
     for (int32_t key = 0; kind == VEA_TILE_SKIPPED && key < walk->keys; key++) {
         for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
@@ -133,7 +133,7 @@ bool vea_walk_enter_tile(vea_walk *walk, int32_t tile) {
 
 static void load_tile(vea_walk *walk, vea_operand operand, vea_source source) {
     for (int32_t key = 0; key < walk->keys; key++)
-        vea_head_load(walk->head, &walk->sight.sequence, operand, source, walk->first_key + key,
+        vea_head_load(walk->head, &walk->mask.sequence, operand, source, walk->first_key + key,
                       walk->tile + key * walk->tile_stride);
 }
 
@@ -154,10 +154,10 @@ void vea_walk_multiply(vea_walk *walk) {
 
 VEA_ALWAYS_INLINE void logits_body(const vea_walk *walk, vea_walk_panel *restrict panel) {
     const vea_head *head = walk->head;
-    const vea_sight scaled = {.scale = 1, .softcap = head->sight.softcap};
-    const double scale = head->sight.scale;
+    const vea_mask scaled = {.scale = 1, .softcap = head->mask.softcap};
+    const double scale = head->mask.scale;
     const bool is_smoothed = !vea_source_is_problem(head, walk->k_source), is_full = panel->is_full;
-    const int32_t first_key = walk->sight.sequence.first_key + walk->first_key;
+    const int32_t first_key = walk->mask.sequence.first_key + walk->first_key;
     vea_panel_line top, offset, seen;
     for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
         top[lane] = -DBL_MAX;

@@ -26,7 +26,7 @@ typedef struct vea_walk_panel {
 
 typedef struct vea_walk {
     const vea_head *head;
-    vea_head_sight sight;
+    vea_head_mask mask;
     vea_span span;     /* the rows, in their sequence */
     int32_t first_row; /* in the tensors */
     int32_t rows, panel_count;
@@ -40,7 +40,7 @@ typedef struct vea_walk {
 } vea_walk;
 
 static inline int64_t vea_walk_blocks(const vea_head *head, vea_range rows) {
-    return vea_row_block_count(&head->sight, rows, VEA_WALK_ROWS);
+    return vea_row_block_count(&head->mask, rows, VEA_WALK_ROWS);
 }
 
 /* A multiple of 64, so that several walks can follow each other in one scratch area. */
@@ -79,7 +79,7 @@ void vea_walk_add_values(vea_walk *walk, const double *values);
 /* From here on, `row` counts from the block's first. */
 #define VEA_WALK_ROW(walk, line, row) ((walk)->panels[(row) / VEA_PANEL_ROWS].line[(row) % VEA_PANEL_ROWS])
 
-static inline bool vea_walk_sees(const vea_walk *walk, int32_t row, int32_t key) {
+static inline bool vea_walk_is_visible(const vea_walk *walk, int32_t row, int32_t key) {
     return walk->panels[row / VEA_PANEL_ROWS].is_full || VEA_WALK_ROW(walk, biases[key], row) != -INFINITY;
 }
 
@@ -96,7 +96,7 @@ static inline double vea_walk_lse(const vea_walk *walk, int32_t row) {
 
 /* What a row's logits lack of the true ones. Under a cap they have had it. */
 static inline double vea_walk_offset(const vea_walk *walk, int32_t row) {
-    return walk->head->sight.softcap > 0 ? 0 : VEA_WALK_ROW(walk, offset, row);
+    return walk->head->mask.softcap > 0 ? 0 : VEA_WALK_ROW(walk, offset, row);
 }
 
 #endif

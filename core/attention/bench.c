@@ -5,10 +5,10 @@
 #include "attention/checks.h"
 #include "attention/moved.h"
 #include "attention/run.h"
-#include "attention/variant.h"
 #include "fail.h"
-#include "sight/survey.h"
+#include "mask/survey.h"
 #include "tensor/argument.h"
+#include "variants/variant.h"
 
 enum { MIN_SAMPLES = 10, MAX_SAMPLES = 10000, MAX_REPEATS = 100 };
 static const double default_seconds = 0.5;

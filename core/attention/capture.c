@@ -5,7 +5,7 @@
 #include "attention/views.h"
 #include "device/gpu.h"
 #include "fail.h"
-#include "sight/sight.h"
+#include "mask/mask.h"
 
 enum { NOT_VISITED = 0xff };
 
@@ -61,8 +61,8 @@ vea_status vea_capture_new(const vea_staged *staged, uint32_t wanted, const vea_
     const vea_geometry *geometry = &staged->plan.geometry;
     *capture = (vea_capture){
         .window = vea_window_of(resolved),
-        .block_from = staged->sight.cu_seqlens_q ? 0 : resolved->rows.from / geometry->block_rows,
-        .blocks = vea_row_block_count(&staged->sight, resolved->rows, geometry->block_rows),
+        .block_from = staged->mask.cu_seqlens_q ? 0 : resolved->rows.from / geometry->block_rows,
+        .blocks = vea_row_block_count(&staged->mask, resolved->rows, geometry->block_rows),
         .clock_slots = geometry->clock_slots,
         .tile_keys = geometry->tile_keys,
         .d_parts = geometry->d_parts};

@@ -4,7 +4,7 @@
 #include "cpu/rows.h"
 #include "cpu/tasks.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 

@@ -1,7 +1,7 @@
 #include "attention/moved.h"
 
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/borrowed.h"
 
 static vea_status move_floats(const vea_tensor *tensor, vea_device device, vea_reader reader,

@@ -3,11 +3,11 @@
 #include <math.h>
 #include <string.h>
 
-#include "attention/variant.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
+#include "variants/variant.h"
 
 static const vea_groups single_rows = {1, 1, 1};
 
@@ -16,8 +16,8 @@ static const char *name_of(vea_granularity granularity) {
     return granularity == VEA_PER_ROW ? "row" : names[granularity];
 }
 
-int64_t vea_group_count(const vea_sight *sight, vea_groups groups, int32_t rows) {
-    return (int64_t)vea_piece_count(sight, rows, groups.span) * groups.ways;
+int64_t vea_group_count(const vea_mask *mask, vea_groups groups, int32_t rows) {
+    return (int64_t)vea_piece_count(mask, rows, groups.span) * groups.ways;
 }
 
 static vea_groups q_groups_at(const vea_geometry *geometry, vea_granularity granularity) {
@@ -117,34 +117,34 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *
 /* ---- From inputs ---- */
 
 /* Do the scales have the count that `wanted` needs and, where it is known how they were `made`, its rows? */
-static bool scales_suit(const vea_tensor *scales, const vea_sight *sight, int32_t heads, int32_t rows,
+static bool scales_suit(const vea_tensor *scales, const vea_mask *mask, int32_t heads, int32_t rows,
                         vea_groups made, vea_groups wanted) {
     if (wanted.span == 0 ||
-        vea_tensor_count(scales) != (int64_t)sight->batch * heads * vea_group_count(sight, wanted, rows))
+        vea_tensor_count(scales) != (int64_t)mask->batch * heads * vea_group_count(mask, wanted, rows))
         return false;
     const bool one_group = made.ways == 1 && wanted.ways == 1 && rows <= made.span && rows <= wanted.span;
     return made.span == 0 || one_group || memcmp(&made, &wanted, sizeof made) == 0;
 }
 
-static vea_status refuse_scales(const vea_variant *variant, const vea_inputs *inputs, const vea_sight *sight,
+static vea_status refuse_scales(const vea_variant *variant, const vea_inputs *inputs, const vea_mask *mask,
                                 const vea_geometry *geometry) {
     const vea_granularity of_k =
         inputs->granularity ? inputs->granularity : variant->info.defaults->granularity;
     const vea_granularity of_q = inputs->q_granularity ? inputs->q_granularity : of_k;
-    return vea_fail(
-        VEA_INVALID,
-        "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
-        "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
-        (long long)(vea_tensor_count(&inputs->q_scale) / sight->batch / sight->heads),
-        (long long)(vea_tensor_count(&inputs->k_scale) / sight->batch / sight->kv_heads), variant->info.name,
-        (long long)vea_group_count(sight, q_groups_at(geometry, of_q), sight->q_len),
-        (long long)vea_group_count(sight, geometry->k_groups[of_k], sight->kv_len), name_of(of_k));
+    return vea_fail(VEA_INVALID,
+                    "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
+                    "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
+                    (long long)(vea_tensor_count(&inputs->q_scale) / mask->batch / mask->heads),
+                    (long long)(vea_tensor_count(&inputs->k_scale) / mask->batch / mask->kv_heads),
+                    variant->info.name,
+                    (long long)vea_group_count(mask, q_groups_at(geometry, of_q), mask->q_len),
+                    (long long)vea_group_count(mask, geometry->k_groups[of_k], mask->kv_len), name_of(of_k));
 }
 
 /* Unless the inputs say otherwise, Q has K's granularity, or else a scale for each row. */
 static vea_status match_granularity(const vea_variant *variant, const vea_inputs *inputs,
                                     vea_quantize_plan *plan) {
-    const vea_sight sight = vea_sight_of(inputs->pattern, &plan->sizes);
+    const vea_mask mask = vea_mask_of(inputs->pattern, &plan->sizes);
     const vea_geometry *geometry = &plan->geometry;
     const int32_t rounds = variant->info.features & VEA_FEATURE_Q_GRANULARITY ? 2 : 1;
     for (int32_t round = 0; round < rounds; round++) {
@@ -153,14 +153,14 @@ static vea_status match_granularity(const vea_variant *variant, const vea_inputs
                                          : round               ? VEA_PER_ROW
                                                                : of_k;
             if ((inputs->granularity == VEA_GRANULARITY_AUTO || inputs->granularity == of_k) &&
-                scales_suit(&inputs->q_scale, &sight, sight.heads, sight.q_len, inputs->q_groups,
+                scales_suit(&inputs->q_scale, &mask, mask.heads, mask.q_len, inputs->q_groups,
                             q_groups_at(geometry, of_q)) &&
-                scales_suit(&inputs->k_scale, &sight, sight.kv_heads, sight.kv_len, inputs->k_groups,
+                scales_suit(&inputs->k_scale, &mask, mask.kv_heads, mask.kv_len, inputs->k_groups,
                             geometry->k_groups[of_k]))
                 return settle_groups(variant, of_k, of_q, plan);
         }
     }
-    return refuse_scales(variant, inputs, &sight, geometry);
+    return refuse_scales(variant, inputs, &mask, geometry);
 }
 
 vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan) {

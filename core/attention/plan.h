@@ -12,6 +12,6 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *
 vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan);
 
 /* How many scales a head of so many rows has. */
-int64_t vea_group_count(const vea_sight *sight, vea_groups groups, int32_t rows);
+int64_t vea_group_count(const vea_mask *mask, vea_groups groups, int32_t rows);
 
 #endif

@@ -2,13 +2,13 @@
 
 #include "attention/capture.h"
 #include "attention/checks.h"
-#include "attention/variant.h"
 #include "attention/views.h"
 #include "device/tile_map.h"
 #include "fail.h"
-#include "sight/pattern.h"
-#include "sight/sight.h"
+#include "mask/mask.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
+#include "variants/variant.h"
 
 static vea_status narrow_capture(const char *axis, vea_range *captured, vea_range computed) {
     if (captured->from == 0 && captured->to == 0)

@@ -3,31 +3,31 @@
 #include <math.h>
 
 #include "attention/plan.h"
-#include "attention/variant.h"
 #include "attention/views.h"
 #include "device/source.h"
 #include "device/tile_map.h"
 #include "fail.h"
+#include "mask/pattern.h"
 #include "quantize/gpu.h"
-#include "sight/pattern.h"
+#include "variants/variant.h"
 
 vea_status vea_staged_start(vea_staged *staged, const vea_variant *variant, const vea_pattern *pattern,
                             vea_device device, int32_t splits) {
     staged->variant = variant;
     staged->device = device;
-    staged->sight = vea_sight_of(pattern, &staged->plan.sizes);
-    return vea_count_splits(variant, &staged->sight, staged->plan.padded_v_dim, splits, &staged->splits);
+    staged->mask = vea_mask_of(pattern, &staged->plan.sizes);
+    return vea_count_splits(variant, &staged->mask, staged->plan.padded_v_dim, splits, &staged->splits);
 }
 
 void vea_staged_describe(vea_staged *staged, vea_part part) {
     const vea_quantize_plan *plan = &staged->plan;
     const vea_sizes *sizes = &plan->sizes;
-    const vea_sight *sight = &staged->sight;
+    const vea_mask *mask = &staged->mask;
     const bool on_host = staged->device.kind == VEA_CPU;
     const int64_t batch = sizes->batch, sequences = sizes->sequences, heads = sizes->heads,
                   kv_heads = sizes->kv_heads, tile = plan->geometry.tile_keys;
     const int64_t dim = on_host ? sizes->head_dim : plan->geometry.padded_dim;
-    const int64_t tiles = vea_piece_count(sight, sizes->kv_len, (int32_t)tile);
+    const int64_t tiles = vea_piece_count(mask, sizes->kv_len, (int32_t)tile);
     vea_tensor *tensor = &staged->parts[part];
 #define DESCRIBE(type, ...) \
     *tensor = vea_view_as((vea_tensor){.dtype = (type), .device = staged->device}, \
@@ -42,11 +42,11 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
         DESCRIBE(VEA_E4M3, batch, kv_heads, on_host ? sizes->kv_len : plan->padded_v_dim,
                  on_host ? sizes->v_dim : tiles * tile);
     case VEA_PART_Q_SCALE:
-        DESCRIBE(VEA_F32, batch, heads, vea_group_count(sight, plan->q_groups, sizes->q_len));
+        DESCRIBE(VEA_F32, batch, heads, vea_group_count(mask, plan->q_groups, sizes->q_len));
     case VEA_PART_K_SCALE:
-        DESCRIBE(VEA_F32, batch, kv_heads, vea_group_count(sight, plan->k_groups, sizes->kv_len));
+        DESCRIBE(VEA_F32, batch, kv_heads, vea_group_count(mask, plan->k_groups, sizes->kv_len));
     case VEA_PART_V_TILE_SCALE:
-        DESCRIBE(VEA_F32, batch, kv_heads, vea_piece_count(sight, sizes->kv_len, plan->k_groups.span));
+        DESCRIBE(VEA_F32, batch, kv_heads, vea_piece_count(mask, sizes->kv_len, plan->k_groups.span));
     case VEA_PART_V_SCALE:
     case VEA_PART_V_MEAN:
         DESCRIBE(VEA_F32, sequences, kv_heads, sizes->v_dim);
@@ -62,9 +62,9 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
     case VEA_PART_Q_FACTORS:
         DESCRIBE(VEA_F32, sequences, kv_heads, plan->geometry.padded_dim);
     case VEA_PART_STATISTICS:
-        DESCRIBE(VEA_U8, vea_statistics_bytes(sight, plan));
+        DESCRIBE(VEA_U8, vea_statistics_bytes(mask, plan));
     case VEA_PART_TILE_MAP:
-        DESCRIBE(VEA_U8, vea_tile_map_lay_out(sight, NULL, &(vea_tile_map){0}));
+        DESCRIBE(VEA_U8, vea_tile_map_lay_out(mask, NULL, &(vea_tile_map){0}));
     case VEA_PART_SPLITS:
         DESCRIBE(VEA_F32, staged->splits, batch, heads, sizes->q_len, plan->padded_v_dim + VEA_PART_EXTRA);
     case VEA_PART_WORKSPACE: {
@@ -101,7 +101,7 @@ void vea_staged_describe_scratch(vea_staged *staged) {
     if (staged->device.kind == VEA_CPU)
         return;
     vea_staged_describe(staged, VEA_PART_COUNTER);
-    if (vea_has_mask_tensor(&staged->sight))
+    if (vea_has_mask_tensor(&staged->mask))
         vea_staged_describe(staged, VEA_PART_TILE_MAP);
     if (staged->splits > 1)
         vea_staged_describe(staged, VEA_PART_SPLITS);
@@ -130,9 +130,8 @@ static vea_floats wide_operand(const vea_staged *staged, vea_part part) {
     return tensor->dtype == VEA_I8 ? (vea_floats){0} : vea_floats_of(tensor, VEA_BHND);
 }
 
-/* What kernels of the contract's first version read in place of the sight. */
-static int32_t first_mask(const vea_sight *sight) {
-    return sight->right > 0 ? VEA_MASK_NONE : sight->from_end ? VEA_MASK_BOTTOM_RIGHT : VEA_MASK_TOP_LEFT;
+static int32_t causal_kind(const vea_mask *mask) {
+    return mask->right > 0 ? VEA_MASK_NONE : mask->from_end ? VEA_MASK_BOTTOM_RIGHT : VEA_MASK_TOP_LEFT;
 }
 
 vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, const vea_tensor *lse) {
@@ -150,7 +149,7 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
         .v_scale = parts[VEA_PART_V_SCALE].data,
         .v_mean = parts[VEA_PART_V_MEAN].data,
         .lse_offset = parts[VEA_PART_LSE_OFFSET].data,
-        .kv_lens = staged->sight.kv_lens,
+        .kv_lens = staged->mask.kv_lens,
         .out = out->data,
         .out_stride = {out->stride[0], out->stride[1], out->stride[2]},
         .lse = vea_given(lse) ? lse->data : NULL,
@@ -162,10 +161,10 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
         .kv_len = sizes->kv_len,
         .head_dim = sizes->head_dim,
         .padded_dim = plan->geometry.padded_dim,
-        .padded_keys = vea_piece_count(&staged->sight, sizes->kv_len, tile) * tile,
-        .mask = first_mask(&staged->sight),
-        .log2_scale = (float)staged->sight.scale * (float)M_LOG2E,
-        .sight = staged->sight,
+        .padded_keys = vea_piece_count(&staged->mask, sizes->kv_len, tile) * tile,
+        .causal = causal_kind(&staged->mask),
+        .log2_scale = (float)staged->mask.scale * (float)M_LOG2E,
+        .mask = staged->mask,
         .v_dim = sizes->v_dim,
         .padded_v_dim = plan->padded_v_dim,
         .out_type = (int32_t)out->dtype,
@@ -180,8 +179,8 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
         .parts = parts[VEA_PART_SPLITS].data,
         .workspace = parts[VEA_PART_WORKSPACE].data,
     };
-    launch.k_scale.count = (int32_t)vea_group_count(&staged->sight, plan->k_groups, sizes->kv_len);
+    launch.k_scale.count = (int32_t)vea_group_count(&staged->mask, plan->k_groups, sizes->kv_len);
     if (vea_given(&parts[VEA_PART_TILE_MAP]))
-        vea_tile_map_lay_out(&staged->sight, parts[VEA_PART_TILE_MAP].data, &launch.tile_map);
+        vea_tile_map_lay_out(&staged->mask, parts[VEA_PART_TILE_MAP].data, &launch.tile_map);
     return launch;
 }

@@ -9,7 +9,7 @@ typedef struct vea_staged {
     const vea_variant *variant;
     vea_quantize_plan plan;
     vea_device device;
-    vea_sight sight;
+    vea_mask mask;
     int32_t splits;
     /* Contiguous; the optional ones may be absent. On the host Q, K and V are instead the views that
      * vea_operands describes. */

@@ -4,8 +4,8 @@
 #include "attention/plan.h"
 #include "device/tile_map.h"
 #include "fail.h"
+#include "mask/pattern.h"
 #include "quantize/gpu.h"
-#include "sight/pattern.h"
 #include "tensor/borrowed.h"
 
 /* Each part from `first` on but V, beside the caller's tensor for it, as views of one shape. */

@@ -4,7 +4,7 @@
 
 #include "attention/staged.h"
 
-/* Staged inputs with the copy of the pattern that their sight reads. */
+/* Staged inputs with the copy of the pattern that their mask reads. */
 typedef struct vea_staged_inputs {
     vea_staged staged;
     vea_pattern pattern;

@@ -4,16 +4,16 @@
 #include "attention/checks.h"
 #include "attention/moved.h"
 #include "attention/plan.h"
-#include "attention/variant.h"
 #include "attention/workspace.h"
 #include "cpu/rows.h"
 #include "device/tile_map.h"
 #include "fail.h"
+#include "mask/pattern.h"
 #include "quantize/cpu.h"
 #include "quantize/gpu.h"
-#include "sight/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
+#include "variants/variant.h"
 
 static vea_status check_output(const char *name, const vea_tensor *output, const vea_problem *problem) {
     if (!vea_on_device(output, problem->q.device))
@@ -92,7 +92,7 @@ static vea_status quantize_on_cpu(vea_staged *staged, vea_problem problem, vea_p
     VEA_TRY(vea_pattern_check_values(problem.pattern, &staged->plan.sizes));
     VEA_TRY(vea_pattern_for_kernels(problem.pattern, staged->device, pattern));
     problem.pattern = pattern;
-    staged->sight = vea_sight_of(pattern, &staged->plan.sizes);
+    staged->mask = vea_mask_of(pattern, &staged->plan.sizes);
     VEA_TRY(vea_staged_allocate(staged));
     return vea_quantize_on_cpu(&problem, &staged->plan, staged->parts);
 }

@@ -3,12 +3,12 @@
 
 #include "attention/plan.h"
 #include "attention/staging.h"
-#include "attention/variant.h"
 #include "cpu/tasks.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
+#include "variants/variant.h"
 
 static const vea_device host = {VEA_CPU, 0};
 
@@ -48,19 +48,19 @@ vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs *input
 
 /* The count with the least time, by a model of an H100 or H200 whose unit is one tile's time. Its constants
  * are part of the arithmetic, since the count decides the bits. */
-static int32_t automatic_splits(const vea_sight *sight, int32_t padded_v_dim) {
+static int32_t automatic_splits(const vea_mask *mask, int32_t padded_v_dim) {
     enum { MULTIPROCESSORS = 132, JOB_ROWS = 192, TILE_KEYS = 128, JOB_COST = 2, MERGE_COST = 4 };
     const double merged_bytes_a_unit = 2e6;
-    const int64_t rows = vea_pieces(sight->q_len, sight->cu_seqlens_q ? sight->sequences : 1);
-    const int64_t keys = vea_pieces(sight->kv_len, sight->cu_seqlens_q ? sight->sequences : 1);
+    const int64_t rows = vea_pieces(mask->q_len, mask->cu_seqlens_q ? mask->sequences : 1);
+    const int64_t keys = vea_pieces(mask->kv_len, mask->cu_seqlens_q ? mask->sequences : 1);
     const int64_t tiles =
-        vea_pieces((int64_t)fmin((double)keys, (double)rows + sight->left + sight->right), TILE_KEYS);
-    if (!sight->from_end || 2 * rows > keys) /* such jobs are many, or differ in length */
+        vea_pieces((int64_t)fmin((double)keys, (double)rows + mask->left + mask->right), TILE_KEYS);
+    if (!mask->from_end || 2 * rows > keys) /* such jobs are many, or differ in length */
         return 1;
-    const int64_t jobs = (int64_t)sight->sequences * sight->kv_heads *
-                         vea_pieces(rows * (sight->heads / sight->kv_heads), JOB_ROWS);
+    const int64_t jobs = (int64_t)mask->sequences * mask->kv_heads *
+                         vea_pieces(rows * (mask->heads / mask->kv_heads), JOB_ROWS);
     const double part_cost =
-        4.0 * sight->batch * sight->heads * sight->q_len * padded_v_dim / merged_bytes_a_unit;
+        4.0 * mask->batch * mask->heads * mask->q_len * padded_v_dim / merged_bytes_a_unit;
     int32_t best = 1;
     double least = INFINITY;
     for (int32_t parts = 1;
@@ -74,7 +74,7 @@ static int32_t automatic_splits(const vea_sight *sight, int32_t padded_v_dim) {
     return best;
 }
 
-vea_status vea_count_splits(const vea_variant *variant, const vea_sight *sight, int32_t padded_v_dim,
+vea_status vea_count_splits(const vea_variant *variant, const vea_mask *mask, int32_t padded_v_dim,
                             int32_t splits, int32_t *parts) {
     if (splits < VEA_SPLITS_AUTO || splits > VEA_MAX_SPLITS)
         return vea_fail(VEA_INVALID, "splits is %d, and must be from 1 to %d, or automatic", splits,
@@ -82,7 +82,7 @@ vea_status vea_count_splits(const vea_variant *variant, const vea_sight *sight, 
     VEA_TRY(vea_variant_takes(variant, splits > 1 ? VEA_FEATURE_SPLITS : 0));
     *parts = splits ? splits : variant->info.default_splits;
     if (*parts == VEA_SPLITS_AUTO)
-        *parts = variant->info.features & VEA_FEATURE_SPLITS ? automatic_splits(sight, padded_v_dim) : 1;
+        *parts = variant->info.features & VEA_FEATURE_SPLITS ? automatic_splits(mask, padded_v_dim) : 1;
     return VEA_OK;
 }
 
@@ -91,8 +91,8 @@ vea_status vea_resolve_splits(const vea_variant *variant, const vea_pattern *pat
     const vea_kernel_set *set = NULL;
     VEA_TRY(vea_pattern_check_values(pattern, sizes));
     VEA_TRY(vea_variant_kernels(variant, sizes->head_dim, sizes->v_dim, &set));
-    const vea_sight sight = vea_sight_of(pattern, sizes);
-    return vea_count_splits(variant, &sight, set->padded_v_dim, splits, parts);
+    const vea_mask mask = vea_mask_of(pattern, sizes);
+    return vea_count_splits(variant, &mask, set->padded_v_dim, splits, parts);
 }
 
 vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *pattern, const vea_sizes *sizes,
@@ -104,9 +104,9 @@ vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *patter
     vea_pattern on_host;
     const vea_status status = vea_pattern_to(pattern, host, &on_host);
     if (status == VEA_OK) {
-        const vea_sight sight = vea_sight_of(&on_host, sizes);
-        const vea_sequence own = vea_sequence_at(&sight, sequence);
-        const vea_span span = vea_part_tiles(&sight, &own, variant->sets->geometry.tile_keys, parts, part);
+        const vea_mask mask = vea_mask_of(&on_host, sizes);
+        const vea_sequence own = vea_sequence_at(&mask, sequence);
+        const vea_span span = vea_part_tiles(&mask, &own, variant->sets->geometry.tile_keys, parts, part);
         *tiles = (vea_range){span.from, span.to};
     }
     vea_pattern_release(&on_host);

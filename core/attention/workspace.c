@@ -1,10 +1,10 @@
 #include "attention/workspace.h"
 
-#include "attention/variant.h"
 #include "cpu/tasks.h"
 #include "device/source.h"
 #include "fail.h"
 #include "tensor/borrowed.h"
+#include "variants/variant.h"
 
 enum { ALIGNMENT = 256 };
 
@@ -21,15 +21,15 @@ static bool kernel_codes_q(const vea_staged *staged, const vea_problem *problem)
     const int32_t most_pooled = vea_given(&staged->parts[VEA_PART_Q_FACTORS]) ? 1 : plan->geometry.warp_rows;
     return staged->variant->codes_q && staged->device.kind != VEA_CPU && !plan->options.smooth_q &&
            plan->options.q_clip >= 1 && !vea_given(&staged->parts[VEA_PART_LSE_OFFSET]) &&
-           !staged->sight.bias.data && plan->q_pools.span <= most_pooled &&
-           vea_is_read_in_runs(&problem->q) && problem->q.shape[3] % 8 == 0;
+           !staged->mask.bias.data && plan->q_pools.span <= most_pooled && vea_is_read_in_runs(&problem->q) &&
+           problem->q.shape[3] % 8 == 0;
 }
 
 void vea_choose_parts(vea_staged *staged, const vea_problem *problem, bool wants_lse) {
     vea_tensor *parts = staged->parts;
     vea_staged_describe_quantized(staged);
     vea_staged_describe_scratch(staged);
-    if (!wants_lse && !staged->sight.sinks && staged->sight.softcap == 0)
+    if (!wants_lse && !staged->mask.sinks && staged->mask.softcap == 0)
         parts[VEA_PART_LSE_OFFSET] = (vea_tensor){0};
     if (staged->plan.keeps_qk) {
         const vea_tensor *const given[] = {&problem->q, &problem->k};

@@ -19,10 +19,10 @@ static void *take(allotment *from, int64_t bytes) {
 }
 
 /* The sizes of a tensor's bits: batch, heads, tiles and rows. */
-static void measure_bits(const vea_sight *sight, const int64_t stride[4], int32_t rows, int32_t tiles,
+static void measure_bits(const vea_mask *mask, const int64_t stride[4], int32_t rows, int32_t tiles,
                          int32_t shape[4]) {
-    shape[0] = stride[0] ? sight->batch : 1;
-    shape[1] = stride[1] ? sight->heads : 1;
+    shape[0] = stride[0] ? mask->batch : 1;
+    shape[1] = stride[1] ? mask->heads : 1;
     shape[2] = stride[3] ? tiles : 1;
     shape[3] = stride[2] ? rows : 1;
 }
@@ -37,41 +37,41 @@ static int64_t lay_out_bits(allotment *from, const int32_t shape[4], int32_t pla
 }
 
 /* The tensors that are packed into bits, and their count. */
-static int32_t list_packings(const vea_sight *sight, int32_t tiles, vea_pack_job jobs[3]) {
+static int32_t list_packings(const vea_mask *mask, int32_t tiles, vea_pack_job jobs[3]) {
     int32_t count = 0;
-    if (sight->mask.data) {
+    if (mask->dense.data) {
         jobs[count].source = VEA_PACK_MASK;
-        measure_bits(sight, sight->mask.stride, sight->q_len, tiles, jobs[count++].shape);
+        measure_bits(mask, mask->dense.stride, mask->q_len, tiles, jobs[count++].shape);
     }
-    if (sight->bias.data) {
+    if (mask->bias.data) {
         jobs[count].source = VEA_PACK_BIAS;
-        measure_bits(sight, sight->bias.stride, sight->q_len, tiles, jobs[count++].shape);
+        measure_bits(mask, mask->bias.stride, mask->q_len, tiles, jobs[count++].shape);
     }
-    if (sight->block_mask.data && sight->block_keys % VEA_MAP_KEYS) {
+    if (mask->block_mask.data && mask->block_keys % VEA_MAP_KEYS) {
         jobs[count].source = VEA_PACK_BLOCK_MASK;
-        measure_bits(sight, sight->block_mask.stride, (int32_t)vea_pieces(sight->q_len, sight->block_rows),
-                     tiles, jobs[count++].shape);
+        measure_bits(mask, mask->block_mask.stride, (int32_t)vea_pieces(mask->q_len, mask->block_rows), tiles,
+                     jobs[count++].shape);
     }
     return count;
 }
 
-int64_t vea_tile_map_lay_out(const vea_sight *sight, void *memory, vea_tile_map *map) {
+int64_t vea_tile_map_lay_out(const vea_mask *mask, void *memory, vea_tile_map *map) {
     allotment from = {memory, 0};
-    *map = (vea_tile_map){
-        .batch = vea_varies_along(sight, 0) || sight->kv_lens || sight->q_lens ? sight->batch : 1,
-        .heads = vea_varies_along(sight, 1) ? sight->heads : 1,
-        .blocks = (int32_t)vea_pieces(sight->q_len, VEA_MAP_ROWS),
-        .tiles = (int32_t)vea_pieces(sight->kv_len, VEA_MAP_KEYS)};
+    *map =
+        (vea_tile_map){.batch = vea_varies_along(mask, 0) || mask->kv_lens || mask->q_lens ? mask->batch : 1,
+                       .heads = vea_varies_along(mask, 1) ? mask->heads : 1,
+                       .blocks = (int32_t)vea_pieces(mask->q_len, VEA_MAP_ROWS),
+                       .tiles = (int32_t)vea_pieces(mask->kv_len, VEA_MAP_KEYS)};
     const int64_t blocks = (int64_t)map->batch * map->heads * map->blocks;
-    const int64_t live_heads = (int64_t)map->batch * (map->heads > 1 ? sight->kv_heads : 1);
+    const int64_t live_heads = (int64_t)map->batch * (map->heads > 1 ? mask->kv_heads : 1);
     /* These two start as zeros. */
     map->live = take(&from, live_heads * map->tiles * VEA_MAP_KEYS);
-    if (sight->bias.data)
-        map->reaches = take(&from, (int64_t)sight->batch * sight->heads * (int64_t)sizeof(vea_head_reach));
+    if (mask->bias.data)
+        map->reaches = take(&from, (int64_t)mask->batch * mask->heads * (int64_t)sizeof(vea_head_reach));
     map->kinds = take(&from, blocks * map->tiles);
     map->of_blocks = take(&from, blocks * (int64_t)sizeof(vea_mapped_block));
     vea_pack_job jobs[3];
-    for (int32_t index = list_packings(sight, map->tiles, jobs) - 1; index >= 0; index--) {
+    for (int32_t index = list_packings(mask, map->tiles, jobs) - 1; index >= 0; index--) {
         if (jobs[index].source == VEA_PACK_BIAS)
             map->bias_plane = lay_out_bits(&from, jobs[index].shape, VEA_BIAS_PLANES, &map->bias);
         else
@@ -94,11 +94,11 @@ static vea_status launch_blocks(const char *entry, int64_t blocks, const vea_lau
 
 vea_status vea_sort_tiles_on_gpu(const vea_launch *launch, int32_t gpu, void *stream) {
     const vea_tile_map *map = &launch->tile_map;
-    if (!vea_has_mask_tensor(&launch->sight))
+    if (!vea_has_mask_tensor(&launch->mask))
         return VEA_OK;
     VEA_TRY(vea_gpu_clear(gpu, map->live, (size_t)(map->kinds - map->live), stream));
     vea_pack_job jobs[3];
-    for (int32_t index = list_packings(&launch->sight, map->tiles, jobs) - 1; index >= 0; index--) {
+    for (int32_t index = list_packings(&launch->mask, map->tiles, jobs) - 1; index >= 0; index--) {
         const int32_t *shape = jobs[index].shape;
         const int64_t warps = (int64_t)shape[0] * shape[1] * shape[2] * vea_pieces(shape[3], VEA_PACK_ROWS);
         VEA_TRY(launch_blocks("vea_pack_bits", vea_pieces(warps, VEA_SORT_THREADS / 32), launch, &jobs[index],
@@ -109,7 +109,7 @@ vea_status vea_sort_tiles_on_gpu(const vea_launch *launch, int32_t gpu, void *st
 }
 
 vea_status vea_measure_reach_on_gpu(const vea_launch *launch, int32_t gpu, void *stream) {
-    if (!launch->sight.bias.data)
+    if (!launch->mask.bias.data)
         return VEA_OK;
     const int64_t blocks = launch->heads * vea_pieces(launch->q_len, VEA_REACH_ROWS) +
                            launch->kv_heads * vea_pieces(launch->kv_len, VEA_REACH_ROWS);

@@ -7,7 +7,7 @@
 #include "vea.h"
 
 /* Lays the map out over `memory`, which may be NULL, and gives its bytes. */
-int64_t vea_tile_map_lay_out(const vea_sight *sight, void *memory, vea_tile_map *map);
+int64_t vea_tile_map_lay_out(const vea_mask *mask, void *memory, vea_tile_map *map);
 
 /* Fills all of the launch's map but the reach of Q and K. */
 vea_status vea_sort_tiles_on_gpu(const vea_launch *launch, int32_t gpu, void *stream);

@@ -9,7 +9,7 @@
 #include "cpu/paths.h"
 #include "cpu/tasks.h"
 #include "exponential.h"
-#include "sight/sight.h"
+#include "mask/mask.h"
 
 enum { VEA_PANEL_ROWS = 16 };
 
@@ -53,12 +53,12 @@ VEA_ALWAYS_INLINE void vea_line_exp(double *restrict line, const double *restric
     VEA_EACH_LANE line[lane] = vea_exp_result(line[lane] - top[lane], shifted[lane], series[lane]);
 }
 
-/* Turns dot products into logits, and raises `top` to them. `biases` are those of vea_see_tile, or NULL in a
+/* Turns dot products into logits, and raises `top` to them. `biases` are those of vea_mask_tile, or NULL in a
  * full tile. */
-VEA_ALWAYS_INLINE void vea_panel_logits(vea_panel_line *restrict scores, int32_t keys, const vea_sight *sight,
+VEA_ALWAYS_INLINE void vea_panel_logits(vea_panel_line *restrict scores, int32_t keys, const vea_mask *mask,
                                         vea_panel_line *restrict biases, double *restrict top) {
     static const vea_panel_line none = {0};
-    const double scale = sight->scale, softcap = sight->softcap;
+    const double scale = mask->scale, softcap = mask->softcap;
     for (int32_t key = 0; key < keys; key++) {
         const double *bias = biases ? biases[key] : none;
         if (softcap > 0) {

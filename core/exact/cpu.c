@@ -16,7 +16,7 @@ enum { TILE_KEYS = 64, MAX_BLOCK_ROWS = 256, MIN_BLOCK_ROWS = 64, TASKS_PER_THRE
 
 typedef struct exact_job {
     const vea_problem *problem;
-    const vea_sight *sight;
+    const vea_mask *mask;
     const vea_selection *only;
     const vea_tensor *out, *lse;
     int32_t head_dim, v_dim, block_rows;
@@ -26,13 +26,13 @@ typedef struct exact_job {
 
 typedef struct row_panel {
     vea_panel_line top, total;
-    bool sees_a_key[VEA_PANEL_ROWS];
+    bool has_visible_key[VEA_PANEL_ROWS];
     vea_panel_line *q, *out;
     vea_span rows;
 } row_panel;
 
 typedef struct row_block {
-    vea_head_sight head;
+    vea_head_mask head;
     int32_t kv_head, panel_count;
     row_panel panels[MAX_BLOCK_ROWS / VEA_PANEL_ROWS];
     vea_panel_line *scores, *biases;
@@ -73,11 +73,11 @@ static vea_span start_block(const exact_job *job, int64_t index, double *scratch
     const int64_t heads = only->heads.to - only->heads.from, head = index / job->blocks_per_head;
     /* Under a causal mask the last rows take longest, so they go first. */
     const vea_row_block place =
-        vea_row_block_at(job->sight, only->batch.from + (int32_t)(head / heads), only->rows, job->block_rows,
+        vea_row_block_at(job->mask, only->batch.from + (int32_t)(head / heads), only->rows, job->block_rows,
                          (int32_t)(job->blocks_per_head - 1 - index % job->blocks_per_head));
     block->head =
-        (vea_head_sight){job->sight, place.sequence, only->heads.from + (int32_t)(head % heads), false};
-    block->kv_head = block->head.head / (job->sight->heads / job->sight->kv_heads);
+        (vea_head_mask){job->mask, place.sequence, only->heads.from + (int32_t)(head % heads), false};
+    block->kv_head = block->head.head / (job->mask->heads / job->mask->kv_heads);
     block->k = scratch;
     block->v = block->k + TILE_KEYS * job->k_stride;
     block->scores = (vea_panel_line *)(block->v + TILE_KEYS * job->v_stride);
@@ -90,11 +90,11 @@ static vea_span start_block(const exact_job *job, int64_t index, double *scratch
 
 /* Turns dot products into weights, and gives the factor that brings earlier sums to the new maximum. */
 VEA_ALWAYS_INLINE void weigh(row_panel *restrict panel, vea_panel_line *restrict scores, int32_t keys,
-                             const vea_sight *sight, vea_panel_line *restrict biases,
+                             const vea_mask *mask, vea_panel_line *restrict biases,
                              double *restrict rescale) {
     vea_panel_line top, sum = {0};
     memcpy(top, panel->top, sizeof top);
-    vea_panel_logits(scores, keys, sight, biases, top);
+    vea_panel_logits(scores, keys, mask, biases, top);
     for (int32_t key = 0; key < keys; key++) {
         vea_line_exp(scores[key], top);
         VEA_EACH_LANE sum[lane] += scores[key][lane];
@@ -107,9 +107,9 @@ VEA_ALWAYS_INLINE void weigh(row_panel *restrict panel, vea_panel_line *restrict
 }
 
 VEA_ON_EVERY_PATH(weigh_scores, weigh,
-                  (row_panel * panel, vea_panel_line *scores, int32_t keys, const vea_sight *sight,
+                  (row_panel * panel, vea_panel_line *scores, int32_t keys, const vea_mask *mask,
                    vea_panel_line *biases, double *rescale),
-                  (panel, scores, keys, sight, biases, rescale))
+                  (panel, scores, keys, mask, biases, rescale))
 
 static void load_keys(const exact_job *job, row_block *block, vea_span keys) {
     for (int32_t key = block->loaded.from == keys.from ? block->loaded.to : keys.from; key < keys.to; key++) {
@@ -151,13 +151,13 @@ static void attend_to_tile(const exact_job *job, row_block *block, row_panel *pa
     const vea_span tile = {first_key, first_key + keys};
     const vea_span lanes = {panel->rows.from, panel->rows.from + VEA_PANEL_ROWS};
     const vea_tile_kind kind =
-        vea_see_tile(&block->head, lanes, tile, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
+        vea_mask_tile(&block->head, lanes, tile, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
     if (kind == VEA_TILE_SKIPPED)
         return;
     const bool full = kind == VEA_TILE_FULL;
     for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-        for (int32_t key = 0; key < keys && !panel->sees_a_key[lane]; key++)
-            panel->sees_a_key[lane] = full || block->biases[key][lane] != -INFINITY;
+        for (int32_t key = 0; key < keys && !panel->has_visible_key[lane]; key++)
+            panel->has_visible_key[lane] = full || block->biases[key][lane] != -INFINITY;
     load_keys(job, block, tile);
     vea_panel_multiply(&(vea_panel_product){.result = block->scores,
                                             .panel = panel->q,
@@ -167,7 +167,7 @@ static void attend_to_tile(const exact_job *job, row_block *block, row_panel *pa
                                             .count_stride = job->k_stride,
                                             .depth_stride = 1});
     vea_panel_line rescale;
-    weigh_scores(panel, block->scores, keys, job->sight, full ? NULL : block->biases, rescale);
+    weigh_scores(panel, block->scores, keys, job->mask, full ? NULL : block->biases, rescale);
     if (!full && !values_are_finite(job, block, keys)) {
         add_seen_values(job, block, panel, keys, rescale);
         return;
@@ -189,12 +189,12 @@ static void finish_panel(const exact_job *job, const row_block *block, const row
     double *lse = (double *)job->lse->data + batch * job->lse->stride[0] + head * job->lse->stride[1];
     for (int32_t lane = 0; lane < panel->rows.to - panel->rows.from; lane++) {
         const int32_t at = sequence->first_row + panel->rows.from + lane - only->rows.from;
-        const bool sees_a_key = panel->sees_a_key[lane];
+        const bool has_visible_key = panel->has_visible_key[lane];
         double *out = vea_row_at(job->out, job->problem->layout, batch, head, at), kept;
-        lse[at] =
-            vea_lse_with_sink(job->sight, block->head.head,
-                              sees_a_key ? panel->top[lane] + log(panel->total[lane]) : -INFINITY, &kept);
-        for (int32_t channel = 0; sees_a_key && channel < job->v_dim; channel++)
+        lse[at] = vea_lse_with_sink(job->mask, block->head.head,
+                                    has_visible_key ? panel->top[lane] + log(panel->total[lane]) : -INFINITY,
+                                    &kept);
+        for (int32_t channel = 0; has_visible_key && channel < job->v_dim; channel++)
             out[channel] = panel->out[channel][lane] / panel->total[lane] * kept;
     }
 }
@@ -230,17 +230,17 @@ static void run_block(const void *context, int64_t index, void *scratch) {
         finish_panel(job, &block, &block.panels[i]);
 }
 
-vea_status vea_exact_on_cpu(const vea_problem *problem, const vea_sight *sight, const vea_selection *only,
+vea_status vea_exact_on_cpu(const vea_problem *problem, const vea_mask *mask, const vea_selection *only,
                             const vea_tensor *out, const vea_tensor *lse) {
     const int64_t heads = lse->shape[0] * lse->shape[1], rows = lse->shape[2];
-    exact_job job = {.problem = problem, .sight = sight, .only = only, .out = out, .lse = lse};
+    exact_job job = {.problem = problem, .mask = mask, .only = only, .out = out, .lse = lse};
     job.head_dim = (int32_t)problem->q.shape[3];
     job.v_dim = (int32_t)problem->v.shape[3];
     job.block_rows = MAX_BLOCK_ROWS;
     while (job.block_rows > MIN_BLOCK_ROWS &&
            heads * vea_pieces(rows, job.block_rows) < (int64_t)TASKS_PER_THREAD * vea_cpu_threads())
         job.block_rows /= 2;
-    job.blocks_per_head = vea_row_block_count(sight, only->rows, job.block_rows);
+    job.blocks_per_head = vea_row_block_count(mask, only->rows, job.block_rows);
     job.k_stride = vea_tile_stride(job.head_dim);
     job.v_stride = vea_tile_stride(job.v_dim);
     for (int64_t row = 0; row < heads * rows; row++)

@@ -5,7 +5,7 @@
 #include "cpu/rows.h"
 #include "exact/cpu.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/borrowed.h"
 
 /* Drops the batch entries and the groups of heads outside the selection, so that they are never copied. */
@@ -47,8 +47,8 @@ static vea_status compute(const vea_problem *whole, vea_selection only, vea_devi
     VEA_TRY(vea_tensor_new(VEA_F64, device, 4, shape, out));
     VEA_TRY(vea_tensor_new(VEA_F64, device, 3, (int64_t[]){sizes.batch, heads, rows}, lse));
     VEA_TRY(vea_move_problem(&problem, device, VEA_FOR_FP64, moved));
-    const vea_sight sight = vea_sight_of(&moved->pattern, &sizes);
-    return (device.kind == VEA_CPU ? vea_exact_on_cpu : vea_exact_on_gpu)(&moved->problem, &sight, &only, out,
+    const vea_mask mask = vea_mask_of(&moved->pattern, &sizes);
+    return (device.kind == VEA_CPU ? vea_exact_on_cpu : vea_exact_on_gpu)(&moved->problem, &mask, &only, out,
                                                                           lse);
 }
 

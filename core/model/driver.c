@@ -22,7 +22,7 @@ typedef struct model_job {
 } model_job;
 
 typedef struct strip_block {
-    vea_head_sight sight;
+    vea_head_mask mask;
     vea_span rows;      /* all of them, within the sequence, whether or not they exist */
     bool holds_no_bias; /* its part of the strip's `bias` is all zeros */
 } strip_block;
@@ -43,17 +43,17 @@ static vea_range rows_of(const vea_window *work) {
 /* A head's last rows come first, since under a causal mask they take longest. False if it has no rows. */
 static bool place_strip(const model_job *job, int64_t index, thread_scratch *scratch) {
     const vea_window *work = job->work;
-    const vea_sight *sight = &job->launch->sight;
+    const vea_mask *mask = &job->launch->mask;
     const int64_t head = index / job->strips_per_head;
     const vea_row_block place =
-        vea_row_block_at(sight, work->batch_from + (int32_t)(head / work->heads), rows_of(work),
+        vea_row_block_at(mask, work->batch_from + (int32_t)(head / work->heads), rows_of(work),
                          VEA_STRIP_ROWS, (int32_t)(job->strips_per_head - 1 - index % job->strips_per_head));
     if (place.rows.from == place.rows.to)
         return false;
     vea_strip *strip = &scratch->strip;
     strip->launch = job->launch;
     strip->head =
-        (vea_head_sight){sight, place.sequence, work->head_from + (int32_t)(head % work->heads), false};
+        (vea_head_mask){mask, place.sequence, work->head_from + (int32_t)(head % work->heads), false};
     strip->block_rows = job->arithmetic->block_rows;
     strip->tile_keys = job->arithmetic->tile_keys;
     scratch->first_wanted = place.rows.from % strip->block_rows;
@@ -65,7 +65,7 @@ static bool place_strip(const model_job *job, int64_t index, thread_scratch *scr
         const vea_span rows = {strip->first_row + i * strip->block_rows,
                                strip->first_row + (i + 1) * strip->block_rows};
         scratch->blocks[i] =
-            (strip_block){vea_block_sight(&strip->head, rows, work, &job->vanishing), rows, false};
+            (strip_block){vea_block_mask(&strip->head, rows, work, &job->vanishing), rows, false};
         strip->tiles_in_reach = vea_tiles_in_reach(job->arithmetic, &strip->head, rows).to;
     }
     return true;
@@ -85,7 +85,7 @@ static void start_strip(const model_job *job, thread_scratch *scratch) {
         const bool exists = row < strip->rows;
         strip->q_scale[row] = exists ? vea_q_scale_of(launch, &strip->head, strip->first_row + row) : 0;
         strip->lse_offset[row] = exists && launch->lse_offset ? launch->lse_offset[first + row] : 0;
-        scratch->totals.sees_a_key[row] = false;
+        scratch->totals.has_visible_key[row] = false;
     }
     memset(strip->p, 0, strip->tile_keys * sizeof strip->p[0]);
     vea_fetch_queries(job->operands, strip);
@@ -106,14 +106,14 @@ static void see_tile(vea_strip *strip, strip_block *block, bool is_full) {
     double biases[VEA_MAX_TILE_KEYS] = {0};
     for (int32_t row = first; row < first + strip->block_rows && !(is_full && block->holds_no_bias); row++) {
         if (!is_full)
-            vea_see_row(&block->sight, strip->first_row + row,
-                        (vea_span){first_key, first_key + strip->tile_keys}, biases);
-        bool sees = false;
+            vea_mask_row(&block->mask, strip->first_row + row,
+                         (vea_span){first_key, first_key + strip->tile_keys}, biases);
+        bool has_key = false;
         for (int32_t key = 0; key < strip->tile_keys; key++) {
             strip->bias[key][row] = (float)biases[key];
-            sees |= biases[key] != -INFINITY;
+            has_key |= biases[key] != -INFINITY;
         }
-        strip->sees[row] = -sees;
+        strip->has_key[row] = -has_key;
     }
     block->holds_no_bias = is_full;
 }
@@ -135,7 +135,7 @@ static void fetch_scales(vea_strip *strip) {
     const int32_t span = launch->k_scale.span;
     strip->v_tile_scale = *vea_v_tile_scale_at(
         launch, vea_kv_head(launch, (int32_t)flat_head(strip)),
-        vea_first_piece(&launch->sight, sequence->index, sequence->first_key, span) + first_key / span);
+        vea_first_piece(&launch->mask, sequence->index, sequence->first_key, span) + first_key / span);
     for (int32_t key = 0; key < strip->real_keys; key++) /* P cannot carry a NaN of K's */
         strip->v_tile_scale = fmaf(strip->k_scale[key], 0, strip->v_tile_scale);
 }
@@ -147,7 +147,7 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
     memset(strip->kinds, 0, sizeof strip->kinds);
     for (int32_t i = 0; i < scratch->block_count; i++) {
         strip_block *block = &scratch->blocks[i];
-        strip->kinds[i] = vea_visit_kind(job->arithmetic, &block->sight, block->rows, tile);
+        strip->kinds[i] = vea_visit_kind(job->arithmetic, &block->mask, block->rows, tile);
         if (strip->kinds[i] != VEA_TILE_SKIPPED)
             see_tile(strip, block, strip->kinds[i] == VEA_TILE_FULL);
         visited |= strip->kinds[i] != VEA_TILE_SKIPPED;
@@ -159,7 +159,7 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
     for (int32_t row = 0; row < strip->rows; row++) {
         if (vea_strip_kind(strip, row) == VEA_TILE_SKIPPED)
             continue;
-        scratch->totals.sees_a_key[row] |= strip->sees[row] != 0;
+        scratch->totals.has_visible_key[row] |= strip->has_key[row] != 0;
         strip->v_unit_change[row] = vea_follow_v_unit(&strip->v_units[row], strip->v_tile_scale);
     }
     job->arithmetic->steps[job->path](strip, &scratch->workspace);
@@ -180,9 +180,9 @@ static void run_strip(const void *context, int64_t index, void *memory) {
     const vea_span rows = {strip->first_row, scratch->blocks[scratch->block_count - 1].rows.to};
     const vea_span reach = vea_tiles_in_reach(job->arithmetic, &strip->head, rows);
     for (int32_t part = 0; part < parts; part++) {
-        const vea_span own = parts > 1 ? vea_part_tiles(strip->head.sight, &strip->head.sequence,
-                                                        strip->tile_keys, parts, part)
-                                       : reach;
+        const vea_span own =
+            parts > 1 ? vea_part_tiles(strip->head.mask, &strip->head.sequence, strip->tile_keys, parts, part)
+                      : reach;
         start_part(job->arithmetic, strip);
         for (int32_t tile = own.from > reach.from ? own.from : reach.from;
              tile < vea_smaller(own.to, reach.to) && !vea_interrupt_requested(); tile++)
@@ -203,7 +203,7 @@ vea_status vea_model_run(const vea_arithmetic *arithmetic, const vea_launch *lau
                      .operands = operands,
                      .work = work,
                      .path = vea_cpu_path_in_use(),
-                     .strips_per_head = vea_row_block_count(&launch->sight, rows_of(work), VEA_STRIP_ROWS)};
+                     .strips_per_head = vea_row_block_count(&launch->mask, rows_of(work), VEA_STRIP_ROWS)};
     vea_finish_padding(launch, work);
     vea_status status = vea_find_vanishing_heads(launch, operands, work, &job.vanishing);
     if (status == VEA_OK)

@@ -34,7 +34,7 @@ static void weigh_integers(vea_strip *strip, int32_t row) {
     const float row_slope = strip->q_scale[row] * (strip->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
     float fitting = NAN; /* fminf passes over it */
     for (int32_t key = 0; key < TILE_KEYS; key++) {
-        if (vea_strip_sees(strip, row, key))
+        if (vea_strip_is_visible(strip, row, key))
             fitting =
                 fminf(fitting, vea_hopper_fitting_bias(strip->qk[key][row], row_slope * strip->k_scale[key]));
         else
@@ -45,7 +45,7 @@ static void weigh_integers(vea_strip *strip, int32_t row) {
     for (int32_t key = 0; key < TILE_KEYS; key++) {
         const float code = fmaf(strip->qk[key][row], row_slope * strip->k_scale[key], bias);
         strip->p[key][row] =
-            vea_strip_sees(strip, row, key) ? (uint8_t)fminf(fmaxf(rintf(code), 0), UINT8_MAX) : 0;
+            vea_strip_is_visible(strip, row, key) ? (uint8_t)fminf(fmaxf(rintf(code), 0), UINT8_MAX) : 0;
     }
 }
 

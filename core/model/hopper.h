@@ -18,7 +18,7 @@ enum { VEA_HOPPER_BIAS, VEA_HOPPER_LOWEST_BIAS }; /* what a row carries */
 
 /* Whether scores become logits before they are weighed. */
 static inline bool vea_hopper_transforms(const vea_strip *strip, int32_t row) {
-    return strip->launch->sight.softcap > 0 || strip->launch->key_offset ||
+    return strip->launch->mask.softcap > 0 || strip->launch->key_offset ||
            vea_strip_kind(strip, row) == VEA_TILE_BIASED;
 }
 

@@ -30,13 +30,13 @@ VEA_ALWAYS_INLINE float row_slope(const vea_strip *strip, int32_t row) {
 VEA_ALWAYS_INLINE void transform(const vea_strip *strip, int32_t key, int32_t from, int32_t to,
                                  float *restrict x) {
     const vea_launch *launch = strip->launch;
-    const float cap = (float)launch->sight.softcap * codes_per_nat;
+    const float cap = (float)launch->mask.softcap * codes_per_nat;
     for (int32_t row = from; row < to; row++)
         x[row] *= row_slope(strip, row) * strip->k_scale[key];
     for (int32_t row = from; launch->key_offset && row < to; row++)
         x[row] = fmaf(strip->key_offset[key], codes_per_nat, x[row]);
     for (int32_t row = from; cap > 0 && row < to; row++)
-        if (vea_strip_sees(strip, row, key))
+        if (vea_strip_is_visible(strip, row, key))
             x[row] = capped(fmaf(strip->lse_offset[row], codes_per_nat, x[row]), cap, 1 / cap);
     for (int32_t row = from; vea_strip_kind(strip, from) == VEA_TILE_BIASED && row < to; row++) {
         const float bias = strip->bias[key][row];
@@ -54,12 +54,13 @@ VEA_ALWAYS_INLINE void weigh(vea_strip *strip, vea_workspace *workspace, int32_t
         float *restrict x = workspace->logits[key];
 #pragma omp simd
         for (int32_t row = from; row < to; row++)
-            x[row] = strip->qk[key][row] = vea_strip_sees(strip, row, key) ? strip->qk[key][row] : -INFINITY;
+            x[row] = strip->qk[key][row] =
+                vea_strip_is_visible(strip, row, key) ? strip->qk[key][row] : -INFINITY;
         if (transforms)
             transform(strip, key, from, to, x);
 #pragma omp simd
         for (int32_t row = from; row < to; row++) {
-            x[row] = vea_strip_sees(strip, row, key) ? x[row] : -INFINITY;
+            x[row] = vea_strip_is_visible(strip, row, key) ? x[row] : -INFINITY;
             top[row] = ((x[row] > top[row]) | (x[row] != x[row])) ? x[row] : top[row];
         }
     }

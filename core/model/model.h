@@ -13,8 +13,8 @@ typedef struct vea_operands {
 
 typedef struct vea_arithmetic vea_arithmetic;
 
-extern const vea_arithmetic vea_prototype_arithmetic; /* `reference` and `pipelined` */
-extern const vea_arithmetic vea_hopper_arithmetic;    /* `hopper` and `hopper_qk16` */
+extern const vea_arithmetic vea_mma_sync_arithmetic; /* `reference` and `pipelined` */
+extern const vea_arithmetic vea_hopper_arithmetic;   /* `hopper` and `hopper_qk16` */
 
 /* Computes the batch entries, heads and rows of `work`, and fills the wanted checkpoints. All pointers are
  * the host's. Unlike a kernel, a model reads `operands` in place of the launch's q, k and v, and its `out`

@@ -75,7 +75,7 @@ static void clear_hidden_values(vea_strip *strip, int32_t kv_head) {
                 (strip->v[channel][position] & 0x7f) > largest ? strip->v[channel][position] & 0x7f : largest;
     if (largest < 0x7f)
         return;
-    vea_find_live_keys(strip->head.sight, &strip->head.sequence, kv_head,
+    vea_find_live_keys(strip->head.mask, &strip->head.sequence, kv_head,
                        (vea_span){first_key, first_key + strip->tile_keys}, live);
     for (int32_t key = 0; key < strip->tile_keys; key++)
         for (int32_t channel = 0; !live[key] && channel < channels; channel++)

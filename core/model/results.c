@@ -78,10 +78,10 @@ void vea_finish_row(const vea_strip *strip, const vea_totals *totals, const vea_
     const vea_launch *launch = strip->launch;
     const vea_sequence *sequence = &strip->head.sequence;
     const int32_t head = strip->head.head, query = query_of(strip, row);
-    const float offset = launch->sight.softcap > 0 ? 0 : strip->lse_offset[row]; /* a cap has had it */
+    const float offset = launch->mask.softcap > 0 ? 0 : strip->lse_offset[row]; /* a cap has had it */
     float total = totals->d[row], m = totals->m[row], reciprocal = vea_rcp(total), keys_share = 1;
-    if (launch->sight.sinks) {
-        const float unlimited = (launch->sight.sinks[head] - offset) * (float)M_LOG2E;
+    if (launch->mask.sinks) {
+        const float unlimited = (launch->mask.sinks[head] - offset) * (float)M_LOG2E;
         const float sink = unlimited > 0x1p127F ? 0x1p127F : unlimited;
         const float top = fmaxf(m, sink), weight = vea_ex2(m - top), own = total * weight;
         total = own + vea_ex2(sink - top);
@@ -101,21 +101,21 @@ void vea_finish_row(const vea_strip *strip, const vea_totals *totals, const vea_
                       launch->v_scale[first + channel];
         if (launch->v_mean)
             value = fmaf(launch->v_mean[first + channel], keys_share, value);
-        values[channel] = totals->sees_a_key[row] ? value : 0;
+        values[channel] = totals->has_visible_key[row] ? value : 0;
     }
     /* A NaN in K or V shows in V's scales alone. */
     const float lse = (log2f(total) + m) * (float)M_LN2 + offset + launch->v_scale[first] * 0;
-    const float without_keys = launch->sight.sinks ? launch->sight.sinks[head] : -INFINITY;
+    const float without_keys = launch->mask.sinks ? launch->mask.sinks[head] : -INFINITY;
     store_row(launch, work, sequence->batch, head, query, values,
-              totals->sees_a_key[row] ? lse : without_keys);
+              totals->has_visible_key[row] ? lse : without_keys);
 }
 
 void vea_finish_padding(const vea_launch *launch, const vea_window *work) {
     float zeros[VEA_MAX_CHANNELS] = {0};
-    const vea_sight *sight = &launch->sight;
+    const vea_mask *mask = &launch->mask;
     for (int32_t batch = work->batch_from; batch < work->batch_from + work->batches; batch++) {
         /* On a stream, offsets that end too soon leave rows over as well. */
-        const vea_sequence last = vea_sequence_at(sight, sight->cu_seqlens_q ? sight->sequences - 1 : batch);
+        const vea_sequence last = vea_sequence_at(mask, mask->cu_seqlens_q ? mask->sequences - 1 : batch);
         const int32_t end = work->row_from + work->rows;
         for (int32_t row = vea_clamp(last.first_row + last.rows, work->row_from, end); row < end; row++)
             for (int32_t head = work->head_from; head < work->head_from + work->heads; head++)

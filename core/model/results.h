@@ -9,7 +9,7 @@
 typedef struct vea_totals {
     float m[VEA_STRIP_ROWS], d[VEA_STRIP_ROWS], v_unit[VEA_STRIP_ROWS];
     float ro[VEA_STRIP_ROWS][VEA_MAX_CHANNELS];
-    bool sees_a_key[VEA_STRIP_ROWS];
+    bool has_visible_key[VEA_STRIP_ROWS];
 } vea_totals;
 
 void vea_capture_tile(const vea_arithmetic *arithmetic, const vea_strip *strip, int32_t row);

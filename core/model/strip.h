@@ -5,9 +5,9 @@
 
 #include <stdalign.h>
 
-#include "hopper/v_unit.h"
+#include "mask/mask.h"
 #include "model/model.h"
-#include "sight/sight.h"
+#include "sm90/v_unit.h"
 
 enum { VEA_STRIP_ROWS = 128, VEA_MAX_TILE_KEYS = 128, VEA_MAX_CHANNELS = 256, VEA_MAX_D_PARTS = 4 };
 enum { VEA_LEAST_BLOCK_ROWS = 64, VEA_CARRIED_VALUES = 2 };
@@ -16,7 +16,7 @@ enum { VEA_LEAST_BLOCK_ROWS = 64, VEA_CARRIED_VALUES = 2 };
  * lanes. */
 typedef struct vea_strip { // NOLINT(clang-analyzer-optin.performance.Padding): a few bytes among megabytes
     const vea_launch *launch;
-    vea_head_sight head;
+    vea_head_mask head;
     int32_t first_row, rows; /* within the sequence */
     int32_t block_rows;
     bool is_new; /* no step has seen its Q yet */
@@ -40,7 +40,7 @@ typedef struct vea_strip { // NOLINT(clang-analyzer-optin.performance.Padding): 
     float q_scale[VEA_STRIP_ROWS], lse_offset[VEA_STRIP_ROWS];
     float k_scale[VEA_MAX_TILE_KEYS], key_offset[VEA_MAX_TILE_KEYS];
     float bias[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS]; /* -inf at a hidden key */
-    int32_t sees[VEA_STRIP_ROWS];                  /* all ones if the row sees a key of the tile */
+    int32_t has_key[VEA_STRIP_ROWS];               /* all ones if the row sees a key of the tile */
 
     /* The checkpoints. m, d and ro carry over from tile to tile. */
     float qk[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS];
@@ -73,7 +73,7 @@ static inline vea_tile_kind vea_strip_kind(const vea_strip *strip, int32_t row) 
     return strip->kinds[row >= strip->block_rows];
 }
 
-static inline bool vea_strip_sees(const vea_strip *strip, int32_t row, int32_t key) {
+static inline bool vea_strip_is_visible(const vea_strip *strip, int32_t row, int32_t key) {
     return strip->bias[key][row] != -__builtin_inff();
 }
 

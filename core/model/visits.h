@@ -10,17 +10,17 @@ vea_status vea_find_vanishing_heads(const vea_launch *launch, const vea_operands
                                     const vea_window *work, vea_tensor *vanishing);
 
 /* What a whole block of rows sees: `head`, with faint keys hidden where that changes nothing. */
-vea_head_sight vea_block_sight(const vea_head_sight *head, vea_span rows, const vea_window *work,
-                               const vea_tensor *vanishing);
+vea_head_mask vea_block_mask(const vea_head_mask *head, vea_span rows, const vea_window *work,
+                             const vea_tensor *vanishing);
 
 /* The tiles outside of which the block visits none. */
-vea_span vea_tiles_in_reach(const vea_arithmetic *arithmetic, const vea_head_sight *head, vea_span rows);
+vea_span vea_tiles_in_reach(const vea_arithmetic *arithmetic, const vea_head_mask *head, vea_span rows);
 
-vea_tile_kind vea_visit_kind(const vea_arithmetic *arithmetic, const vea_head_sight *block, vea_span rows,
+vea_tile_kind vea_visit_kind(const vea_arithmetic *arithmetic, const vea_head_mask *block, vea_span rows,
                              int32_t tile);
 
 /* A scale of Q or K, for a row or key of the head's sequence. */
-float vea_q_scale_of(const vea_launch *launch, const vea_head_sight *head, int32_t row);
-float vea_k_scale_of(const vea_launch *launch, const vea_head_sight *head, int32_t key);
+float vea_q_scale_of(const vea_launch *launch, const vea_head_mask *head, int32_t row);
+float vea_k_scale_of(const vea_launch *launch, const vea_head_mask *head, int32_t key);
 
 #endif

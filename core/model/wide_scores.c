@@ -81,7 +81,8 @@ VEA_ALWAYS_INLINE void score_tile(vea_strip *strip, vea_workspace *workspace) {
         const bool moderate =
             find_powers(strip->wide_k[key], channels, least, k_powers) && workspace->queries_are_moderate;
         for (int32_t row = from; row < to; row++)
-            sums[row] = !moderate && vea_strip_sees(strip, row, key) ? vea_wide_score(strip, row, key) : 0;
+            sums[row] =
+                !moderate && vea_strip_is_visible(strip, row, key) ? vea_wide_score(strip, row, key) : 0;
         for (int32_t first = 0; moderate && first < channels; first += VEA_WIDE_STEP)
             add_step(sums + from, to - from, &strip->wide_q[0][0] + first * VEA_STRIP_ROWS + from,
                      &workspace->query_powers[0][0] + first * VEA_STRIP_ROWS + from,

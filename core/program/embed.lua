@@ -93,7 +93,7 @@ end
 
 for _, path in ipairs(files_under("kernels")) do
     local is_header = path:find("%.cuh$") or path:find("%.h$")
-    if is_header or path:find("^kernels/templates/") or path:find("^kernels/hopper/") then
+    if is_header or path:find("^kernels/templates/") or path:find("^kernels/sm90/") then
         resources[path] = read(path)
     end
 end

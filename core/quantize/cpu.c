@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "fail.h"
+#include "mask/pattern.h"
+#include "mask/survey.h"
 #include "quantize/cpu_pass.h"
-#include "sight/pattern.h"
-#include "sight/survey.h"
 #include "system/memory.h"
 #include "tensor/borrowed.h"
 
@@ -20,50 +20,49 @@ typedef struct quantize_pass {
 
 vea_piece vea_whole_head(const vea_cpu_quantizer *quantizer, vea_part operand, int32_t sequence,
                          int32_t head) {
-    const vea_sight *sight = &quantizer->sight;
+    const vea_mask *mask = &quantizer->mask;
     const vea_tensor *sources[] = {&quantizer->problem->q, &quantizer->problem->k, &quantizer->problem->v};
     const bool is_q = operand == VEA_PART_Q;
     vea_piece piece = {.quantizer = quantizer,
                        .operand = operand,
                        .source = sources[operand],
-                       .sequence = vea_sequence_at(sight, sequence),
+                       .sequence = vea_sequence_at(mask, sequence),
                        .head = head,
                        .channels = (int32_t)sources[operand]->shape[3]};
     piece.first = is_q ? piece.sequence.first_row : piece.sequence.first_key;
     piece.to = piece.length = is_q ? piece.sequence.rows : piece.sequence.keys;
     piece.kv_index =
-        (int64_t)sequence * sight->kv_heads + (is_q ? head / (sight->heads / sight->kv_heads) : head);
+        (int64_t)sequence * mask->kv_heads + (is_q ? head / (mask->heads / mask->kv_heads) : head);
     if (!is_q)
         piece.live = quantizer->live +
-                     ((int64_t)piece.sequence.batch * sight->kv_heads + head) * sight->kv_len + piece.first;
+                     ((int64_t)piece.sequence.batch * mask->kv_heads + head) * mask->kv_len + piece.first;
     return piece;
 }
 
 static int32_t heads_of(const quantize_pass *pass) {
-    const vea_sight *sight = &pass->quantizer->sight;
-    return pass->operand == VEA_PART_Q ? sight->heads : sight->kv_heads;
+    const vea_mask *mask = &pass->quantizer->mask;
+    return pass->operand == VEA_PART_Q ? mask->heads : mask->kv_heads;
 }
 
 static int32_t pieces_of(const quantize_pass *pass) {
-    const vea_sight *sight = &pass->quantizer->sight;
-    return vea_piece_count(sight, pass->operand == VEA_PART_Q ? sight->q_len : sight->kv_len,
-                           pass->piece_rows);
+    const vea_mask *mask = &pass->quantizer->mask;
+    return vea_piece_count(mask, pass->operand == VEA_PART_Q ? mask->q_len : mask->kv_len, pass->piece_rows);
 }
 
 /* Padding has pieces too, with no rows; the spare pieces between packed sequences get no work. */
 static void run_piece(const quantize_pass *pass, int64_t index) {
-    const vea_sight *sight = &pass->quantizer->sight;
+    const vea_mask *mask = &pass->quantizer->mask;
     const int64_t flat_head = index / pieces_of(pass);
     const int32_t number = (int32_t)(index % pieces_of(pass)), size = pass->piece_rows;
     const int32_t sequence =
-        vea_sequence_of_piece(sight, pass->operand == VEA_PART_Q ? sight->cu_seqlens_q : sight->cu_seqlens_k,
+        vea_sequence_of_piece(mask, pass->operand == VEA_PART_Q ? mask->cu_seqlens_q : mask->cu_seqlens_k,
                               (int32_t)(flat_head / heads_of(pass)), number, size);
     vea_piece piece =
         vea_whole_head(pass->quantizer, pass->operand, sequence, (int32_t)(flat_head % heads_of(pass)));
     piece.index = index;
-    piece.from = (number - vea_first_piece(sight, sequence, piece.first, size)) * size;
+    piece.from = (number - vea_first_piece(mask, sequence, piece.first, size)) * size;
     piece.to = vea_smaller(piece.from + size, piece.length);
-    if (!sight->cu_seqlens_q || (piece.from >= 0 && piece.from < piece.to))
+    if (!mask->cu_seqlens_q || (piece.from >= 0 && piece.from < piece.to))
         pass->work(&piece);
 }
 
@@ -72,7 +71,7 @@ static int64_t pieces_a_task(const quantize_pass *pass) {
 }
 
 static int64_t piece_count(const quantize_pass *pass) {
-    return (int64_t)pass->quantizer->sight.batch * heads_of(pass) * pieces_of(pass);
+    return (int64_t)pass->quantizer->mask.batch * heads_of(pass) * pieces_of(pass);
 }
 
 static void run_pieces(const void *context, int64_t task, void *scratch) {
@@ -121,16 +120,16 @@ vea_status vea_quantize_on_cpu(const vea_problem *problem, const vea_quantize_pl
     if (sizes->head_dim > MAX_CHANNELS || sizes->v_dim > MAX_CHANNELS)
         return vea_fail(VEA_UNSUPPORTED, "the quantizers take head sizes up to %d", MAX_CHANNELS);
     vea_cpu_quantizer quantizer = {
-        .problem = problem, .plan = plan, .parts = parts, .sight = vea_sight_of(problem->pattern, sizes)};
+        .problem = problem, .plan = plan, .parts = parts, .mask = vea_mask_of(problem->pattern, sizes)};
     const size_t heads = (size_t)sizes->sequences * sizes->kv_heads;
     const size_t chunks =
-        (size_t)sizes->batch * sizes->kv_heads * vea_piece_count(&quantizer.sight, sizes->kv_len, CHUNK_KEYS);
+        (size_t)sizes->batch * sizes->kv_heads * vea_piece_count(&quantizer.mask, sizes->kv_len, CHUNK_KEYS);
     vea_tensor live = {0};
     vea_status status =
         vea_host_alloc(heads * sizeof(vea_kv_summary) + 2 * chunks * sizeof(vea_chunk_statistics),
                        "the quantizer's sums", &quantizer.summaries);
     if (status == VEA_OK && !plan->kv_is_kept)
-        status = vea_sight_live_keys(&quantizer.sight, &live);
+        status = vea_mask_live_keys(&quantizer.mask, &live);
     if (status == VEA_OK) {
         quantizer.live = live.data;
         quantizer.chunks[0] = (vea_chunk_statistics *)(quantizer.summaries + heads);

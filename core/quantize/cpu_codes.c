@@ -27,7 +27,7 @@ static bool is_spoiled(const vea_piece *piece) {
 VEA_ALWAYS_INLINE void load_changed_row(const vea_piece *piece, int32_t row, float *restrict values) {
     const vea_cpu_quantizer *quantizer = piece->quantizer;
     const bool is_q = piece->operand == VEA_PART_Q;
-    const int64_t q_index = (int64_t)piece->sequence.index * quantizer->sight.heads + piece->head;
+    const int64_t q_index = (int64_t)piece->sequence.index * quantizer->mask.heads + piece->head;
     vea_load_row(piece, row,
                  is_q ? vea_channels_of(piece, VEA_PART_Q_MEAN, q_index)
                       : vea_channels_of(piece, VEA_PART_K_MEAN, piece->kv_index),
@@ -62,21 +62,21 @@ VEA_ALWAYS_INLINE void store_codes(const vea_piece *piece, int32_t row, float *r
 }
 
 VEA_ALWAYS_INLINE void store_lse_offsets(const vea_piece *piece) {
-    const vea_sight *sight = &piece->quantizer->sight;
+    const vea_mask *mask = &piece->quantizer->mask;
     const vea_tensor *offsets = &piece->quantizer->parts[VEA_PART_LSE_OFFSET];
     channel_row values;
     for (int32_t row = piece->from; vea_given(offsets) && row < piece->to; row++) {
         vea_load_row(piece, row, NULL, values);
         ((float *)
-             offsets->data)[flat_head(piece, sight->heads, piece->head) * sight->q_len + piece->first + row] =
-            (float)sight->scale *
+             offsets->data)[flat_head(piece, mask->heads, piece->head) * mask->q_len + piece->first + row] =
+            (float)mask->scale *
             dot_in_runs(values, vea_channels_of(piece, VEA_PART_K_MEAN, piece->kv_index), piece->channels);
     }
 }
 
 VEA_ALWAYS_INLINE void vea_code_span_body(const vea_piece *piece) {
     const vea_quantize_plan *plan = piece->quantizer->plan;
-    const vea_sight *sight = &piece->quantizer->sight;
+    const vea_mask *mask = &piece->quantizer->mask;
     const bool is_q = piece->operand == VEA_PART_Q, sound = !is_spoiled(piece);
     const vea_tensor *flag = &plan->options.per_row_if;
     const vea_groups span = is_q ? plan->q_pools : plan->k_groups;
@@ -107,7 +107,7 @@ VEA_ALWAYS_INLINE void vea_code_span_body(const vea_piece *piece) {
     float *stored = piece->quantizer->parts[is_q ? VEA_PART_Q_SCALE : VEA_PART_K_SCALE].data;
     if (is_q && plan->q_groups.span == 1)
         for (int32_t row = piece->from; row < piece->to; row++)
-            stored[flat_head(piece, sight->heads, piece->head) * sight->q_len + piece->first + row] =
+            stored[flat_head(piece, mask->heads, piece->head) * mask->q_len + piece->first + row] =
                 scales[row / pools.run % pools.ways];
     else
         memcpy(stored + piece->index * pools.ways, scales, pools.ways * sizeof *scales);
@@ -118,8 +118,8 @@ VEA_ALWAYS_INLINE void vea_code_span_body(const vea_piece *piece) {
 VEA_DEFINE_PASS(vea_code_span)
 
 VEA_ALWAYS_INLINE void vea_find_key_offsets_body(const vea_piece *piece) {
-    const vea_sight *sight = &piece->quantizer->sight;
-    const int32_t group = sight->heads / sight->kv_heads;
+    const vea_mask *mask = &piece->quantizer->mask;
+    const int32_t group = mask->heads / mask->kv_heads;
     float *offsets = piece->quantizer->parts[VEA_PART_KEY_OFFSET].data;
     channel_row values;
     for (int32_t key = piece->from; key < piece->to && !is_spoiled(piece); key++) {
@@ -127,9 +127,9 @@ VEA_ALWAYS_INLINE void vea_find_key_offsets_body(const vea_piece *piece) {
             continue;
         vea_load_row(piece, key, vea_channels_of(piece, VEA_PART_K_MEAN, piece->kv_index), values);
         for (int32_t member = 0; member < group; member++)
-            offsets[flat_head(piece, sight->heads, piece->head * group + member) * sight->kv_len +
+            offsets[flat_head(piece, mask->heads, piece->head * group + member) * mask->kv_len +
                     piece->first + key] =
-                (float)sight->scale *
+                (float)mask->scale *
                 dot_in_runs(values, vea_channels_of(piece, VEA_PART_Q_MEAN, piece->kv_index * group + member),
                             piece->channels);
     }

@@ -5,9 +5,9 @@
 #include "cpu/rows.h"
 #include "cpu/tasks.h"
 #include "fail.h"
+#include "mask/pattern.h"
+#include "mask/survey.h"
 #include "quantize/cpu.h"
-#include "sight/pattern.h"
-#include "sight/survey.h"
 #include "tensor/convert.h"
 
 enum { TASK_ROWS = 1024 };
@@ -20,7 +20,7 @@ typedef struct finding {
 
 typedef struct tensor_search {
     const vea_problem *problem;
-    const vea_sight *sight;
+    const vea_mask *mask;
     const uint8_t *live;
     const vea_tensor *tensor;
     int64_t rows;
@@ -28,12 +28,12 @@ typedef struct tensor_search {
 } tensor_search;
 
 static bool is_hidden(const tensor_search *search, const int64_t at[3]) {
-    const vea_sight *sight = search->sight;
+    const vea_mask *mask = search->mask;
     const int64_t head = at[vea_head_axis(search->problem->layout)],
                   row = at[vea_row_axis(search->problem->layout)];
     if (search->tensor == &search->problem->q)
-        return sight->q_lens && row >= sight->q_lens[at[0]];
-    return !search->live[(at[0] * sight->kv_heads + head) * sight->kv_len + row];
+        return mask->q_lens && row >= mask->q_lens[at[0]];
+    return !search->live[(at[0] * mask->kv_heads + head) * mask->kv_len + row];
 }
 
 static void search_rows(const void *context, int64_t index, void *scratch) {
@@ -79,10 +79,10 @@ static vea_status refuse_in(tensor_search search, const vea_tensor *tensor, cons
 }
 
 vea_status vea_refuse_nonfinite(const vea_problem *problem, const vea_sizes *sizes) {
-    const vea_sight sight = vea_sight_of(problem->pattern, sizes);
+    const vea_mask mask = vea_mask_of(problem->pattern, sizes);
     vea_tensor live;
-    VEA_TRY(vea_sight_live_keys(&sight, &live));
-    const tensor_search search = {.problem = problem, .sight = &sight, .live = live.data};
+    VEA_TRY(vea_mask_live_keys(&mask, &live));
+    const tensor_search search = {.problem = problem, .mask = &mask, .live = live.data};
     vea_status status = refuse_in(search, &problem->q, "q");
     if (status == VEA_OK)
         status = refuse_in(search, &problem->k, "k");

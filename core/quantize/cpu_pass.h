@@ -27,7 +27,7 @@ typedef struct vea_cpu_quantizer {
     const vea_problem *problem;
     const vea_quantize_plan *plan;
     const vea_tensor *parts;
-    vea_sight sight;
+    vea_mask mask;
     const uint8_t *live; /* [batch, KV heads, keys] */
     vea_kv_summary *summaries;
     vea_chunk_statistics *chunks[2]; /* of K and of V: [batch, KV heads, chunks] */

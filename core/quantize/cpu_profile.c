@@ -52,7 +52,7 @@ static float strongest(const float *power, int32_t channels) {
 
 void vea_profile_head(const vea_piece *k) {
     const vea_cpu_quantizer *quantizer = k->quantizer;
-    const int32_t group = quantizer->sight.heads / quantizer->sight.kv_heads;
+    const int32_t group = quantizer->mask.heads / quantizer->mask.kv_heads;
     channel_row q_power = {0}, k_power = {0}, k_mean;
     for (int32_t member = 0; member < group; member++) {
         const vea_piece q =

@@ -50,12 +50,11 @@ VEA_DEFINE_PASS(vea_survey_chunk)
 
 /* Adds up the head's chunks, and gives the count of their keys. */
 static int32_t add_chunks(const vea_piece *head, vea_chunk_statistics *all) {
-    const vea_sight *sight = &head->quantizer->sight;
-    const int64_t flat_head = (int64_t)head->sequence.batch * sight->kv_heads + head->head;
-    const vea_chunk_statistics *chunks =
-        head->quantizer->chunks[head->operand == VEA_PART_V] +
-        flat_head * vea_piece_count(sight, sight->kv_len, CHUNK_KEYS) +
-        vea_first_piece(sight, head->sequence.index, head->first, CHUNK_KEYS);
+    const vea_mask *mask = &head->quantizer->mask;
+    const int64_t flat_head = (int64_t)head->sequence.batch * mask->kv_heads + head->head;
+    const vea_chunk_statistics *chunks = head->quantizer->chunks[head->operand == VEA_PART_V] +
+                                         flat_head * vea_piece_count(mask, mask->kv_len, CHUNK_KEYS) +
+                                         vea_first_piece(mask, head->sequence.index, head->first, CHUNK_KEYS);
     for (int64_t chunk = 0; chunk < vea_pieces(head->length, CHUNK_KEYS); chunk++) {
         for (int32_t channel = 0; channel < head->channels; channel++) {
             all->sum[channel] += chunks[chunk].sum[channel];

@@ -20,14 +20,13 @@ static int32_t runs_of(const vea_quantize_plan *plan) {
     return runs;
 }
 
-static int64_t bytes_of_chunks(const vea_sight *sight, const vea_quantize_plan *plan) {
-    return (int64_t)sight->batch * sight->kv_heads *
-           vea_piece_count(sight, sight->kv_len, VEA_QUANTIZE_CHUNK) * 2 * runs_of(plan) * VEA_QUANTIZE_RUN *
-           (int64_t)sizeof(vea_channel_statistics);
+static int64_t bytes_of_chunks(const vea_mask *mask, const vea_quantize_plan *plan) {
+    return (int64_t)mask->batch * mask->kv_heads * vea_piece_count(mask, mask->kv_len, VEA_QUANTIZE_CHUNK) *
+           2 * runs_of(plan) * VEA_QUANTIZE_RUN * (int64_t)sizeof(vea_channel_statistics);
 }
 
-int64_t vea_statistics_bytes(const vea_sight *sight, const vea_quantize_plan *plan) {
-    return bytes_of_chunks(sight, plan) + vea_flow_bytes(sight);
+int64_t vea_statistics_bytes(const vea_mask *mask, const vea_quantize_plan *plan) {
+    return bytes_of_chunks(mask, plan) + vea_flow_bytes(mask);
 }
 
 /* Each kernel is built for bf16 and for f16 whose 8 channels a thread can load at once, and for the rest. */
@@ -71,7 +70,7 @@ static vea_status launch_keys(vea_kernel_call call, const vea_problem *problem, 
         VEA_TRY(vea_choose_flow(launch, job, multiprocessors, progress, &flow_blocks));
     if (flow_blocks > 0) {
         call.grid[0] = flow_blocks;
-        return vea_launch_flow(call, (char *)job->statistics + bytes_of_chunks(&launch->sight, plan), job,
+        return vea_launch_flow(call, (char *)job->statistics + bytes_of_chunks(&launch->mask, plan), job,
                                progress);
     }
 
@@ -99,7 +98,7 @@ static vea_status launch_on(vea_kernel_call call, const char *entry, int64_t blo
 vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_plan *plan,
                                const vea_tensor parts[VEA_PART_COUNT], const vea_launch *launch, void *stream,
                                vea_progress *progress) {
-    const vea_sight *sight = &launch->sight;
+    const vea_mask *mask = &launch->mask;
     const vea_quantize_options *options = &plan->options;
     vea_quantize_job job = {
         .q = vea_floats_of(&problem->q, problem->layout),
@@ -114,7 +113,7 @@ vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_pl
         .balance = parts[VEA_PART_BALANCE].data,
         .k_mean = parts[VEA_PART_K_MEAN].data,
         .statistics = parts[VEA_PART_STATISTICS].data,
-        .chunks = vea_piece_count(sight, sight->kv_len, VEA_QUANTIZE_CHUNK),
+        .chunks = vea_piece_count(mask, mask->kv_len, VEA_QUANTIZE_CHUNK),
         .channels = runs_of(plan) * VEA_QUANTIZE_RUN,
         .smooth_k = options->smooth_k,
         .smooth_v = options->smooth_v,
@@ -129,16 +128,16 @@ vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_pl
                             .shared_bytes = runs_of(plan) * VEA_QUANTIZE_RUN * VEA_QUANTIZE_SHARED_BYTES,
                             .arguments = {launch, &job}};
     const int64_t key_blocks =
-        (int64_t)sight->batch * sight->kv_heads * vea_piece_count(sight, sight->kv_len, VEA_QUANTIZE_ROWS);
+        (int64_t)mask->batch * mask->kv_heads * vea_piece_count(mask, mask->kv_len, VEA_QUANTIZE_ROWS);
     const int64_t row_blocks =
-        (int64_t)sight->batch * sight->heads * vea_piece_count(sight, sight->q_len, VEA_QUANTIZE_ROWS);
+        (int64_t)mask->batch * mask->heads * vea_piece_count(mask, mask->q_len, VEA_QUANTIZE_ROWS);
     const bool changes_q = options->balance || options->rotate || options->smooth_q;
     progress = job.q_codes ? NULL : progress;
     if (progress)
         progress->has_q = true;
     if (options->balance || options->smooth_q)
         VEA_TRY(launch_on(call, ENTRIES("profile")[common_reader(&problem->q, &problem->k)],
-                          (int64_t)sight->sequences * sight->kv_heads));
+                          (int64_t)mask->sequences * mask->kv_heads));
     if (plan->keeps_qk && job.k_codes)
         VEA_TRY(launch_on(call, "vea_copy_k", key_blocks));
     VEA_TRY(plan->kv_is_kept ? vea_gpu_clear(call.gpu, launch->counter, sizeof *launch->counter, stream)

@@ -5,7 +5,7 @@
 #include "quantize/plan.h"
 #include "quantize_job.h"
 
-int64_t vea_statistics_bytes(const vea_sight *sight, const vea_quantize_plan *plan);
+int64_t vea_statistics_bytes(const vea_mask *mask, const vea_quantize_plan *plan);
 
 /* Fills the parts, at which `launch` points, and zeroes its counter. Its tiles are sorted. Neither waits nor
  * allocates. Give `progress` if the next kernel can follow one: it is set if that kernel must. */

@@ -12,14 +12,14 @@ enum { STARTING_THREADS = 256 }; /* an SM that has such a block has no room for 
 /* In items: how far a stage runs ahead of the next, so that no crew waits. */
 enum { SURVEY_LEAD = 200, SUMMARY_LEAD = 100 };
 
-static int64_t bytes_of_summaries(const vea_sight *sight) {
-    return (int64_t)sight->sequences * sight->kv_heads * (int64_t)sizeof(vea_head_summary);
+static int64_t bytes_of_summaries(const vea_mask *mask) {
+    return (int64_t)mask->sequences * mask->kv_heads * (int64_t)sizeof(vea_head_summary);
 }
 
 /* After the summaries come the heads' counts, and then the tickets. */
-int64_t vea_flow_bytes(const vea_sight *sight) {
-    return bytes_of_summaries(sight) +
-           ((int64_t)sight->batch * sight->kv_heads + 1) * VEA_COUNT_WORDS * (int64_t)sizeof(uint32_t);
+int64_t vea_flow_bytes(const vea_mask *mask) {
+    return bytes_of_summaries(mask) +
+           ((int64_t)mask->batch * mask->kv_heads + 1) * VEA_COUNT_WORDS * (int64_t)sizeof(uint32_t);
 }
 
 static bool can_flow(const vea_launch *launch, const vea_quantize_job *job) {
@@ -34,7 +34,7 @@ static bool can_flow(const vea_launch *launch, const vea_quantize_job *job) {
  * running beside it only if its work on each head is the larger, and the heads are many or soon done. */
 static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
                              bool is_followed) {
-    const int64_t heads = (int64_t)launch->sight.sequences * launch->kv_heads;
+    const int64_t heads = (int64_t)launch->mask.sequences * launch->kv_heads;
     const int64_t keys = (int64_t)launch->batch * launch->kv_heads * launch->kv_len;
     const int64_t rows_a_head = (int64_t)launch->batch * launch->heads * launch->q_len / heads;
     const bool is_light = job->one_pass && !launch->q_recipe.factors;
@@ -82,7 +82,7 @@ static void plan_flow(const vea_launch *launch, const vea_quantize_job *job, vea
     if (job->one_pass)
         return;
     flow->items[0] = tensors * job->chunks;
-    flow->items[1] = launch->sight.sequences / launch->batch;
+    flow->items[1] = launch->mask.sequences / launch->batch;
     const int32_t items = flow->items[0] + flow->items[1] + flow->items[2];
     flow->progress.goal = (uint32_t)items;
     flow->lags[1] = (int32_t)vea_pieces(SURVEY_LEAD, items);
@@ -96,7 +96,7 @@ vea_status vea_launch_flow(vea_kernel_call call, void *memory, vea_quantize_job 
     const vea_launch *launch = call.arguments[0];
     vea_flow flow = {.heads = launch->batch * launch->kv_heads};
     job->summaries = memory;
-    flow.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->sight));
+    flow.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
     flow.tickets = vea_count_of(&flow.progress, flow.heads);
     plan_flow(launch, job, &flow);
     if (!job->keeps_qk)
@@ -112,7 +112,7 @@ vea_status vea_launch_flow(vea_kernel_call call, void *memory, vea_quantize_job 
         .entry = "vea_start_flow",
         .gpu = call.gpu,
         .stream = call.stream,
-        .grid = {vea_pieces((int64_t)launch->sight.sequences * launch->kv_heads, heads_a_block)},
+        .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads_a_block)},
         .block = {heads_threads, heads_a_block},
         .arguments = {launch, job, &flow}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];

@@ -6,7 +6,7 @@
 #include "quantize_job.h"
 
 /* The memory that it needs beyond the statistics of the chunks. */
-int64_t vea_flow_bytes(const vea_sight *sight);
+int64_t vea_flow_bytes(const vea_mask *mask);
 
 /* How many of a Hopper GPU's SMs it should have, or 0 to leave the work to quantize.cu. K and V are 16-bit
  * tensors with aligned rows. `is_followed` says that attention can start beside it. */

@@ -5,9 +5,9 @@
 #include "device/memory.h"
 #include "exact/blocks.h"
 #include "fail.h"
+#include "mask/mask.h"
 #include "recipe/planes.h"
 #include "recipe/workspace.h"
-#include "sight/sight.h"
 #include "system/memory.h"
 #include "tensor/argument.h"
 
@@ -59,8 +59,7 @@ static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence
                    tensor->stride[3], tensor->dtype},
         .rows = operand == Q ? sequence->rows : sequence->keys,
         .columns = columns,
-        .reach =
-            operand == Q ? (vea_span){0, sequence->rows} : vea_whole_band(&setting->host_sight, sequence),
+        .reach = operand == Q ? (vea_span){0, sequence->rows} : vea_whole_band(&setting->host_mask, sequence),
         .first_row = (sequence->batch * tensor->shape[1] + head) * tensor->shape[2] + first,
         .nonfinite = batch->nonfinite ? batch->nonfinite + operand : NULL,
         .mean_rows = operand == Q ? arithmetic->q_mean_rows : INT32_MAX,
@@ -138,7 +137,7 @@ static void lay_out(const vea_recipe_batch *batch, const kv_head *unit, int32_t 
     vea_plane *planes = batch->planes + (int64_t)place * (VEA_FIRST_Q_PLANE + batch->group);
     planes[VEA_K_PLANE] = operand_plane(batch, &unit->sequence, K, unit->index, carver);
     planes[VEA_V_PLANE] = operand_plane(batch, &unit->sequence, V, unit->index, carver);
-    if (vea_has_mask_tensor(&batch->setting->host_sight))
+    if (vea_has_mask_tensor(&batch->setting->host_mask))
         planes[VEA_K_PLANE].live = planes[VEA_V_PLANE].live =
             (uint8_t *)vea_carve(carver, unit->sequence.keys / 8.0);
     for (int32_t member = 0; member < batch->group; member++) {
@@ -187,7 +186,7 @@ static vea_status find_live_keys(const vea_recipe_setting *setting, const kv_hea
     if (!k->live || k->rows == 0)
         return VEA_OK;
     VEA_TRY(vea_host_alloc(k->rows, "the keys that are seen", &live));
-    vea_find_live_keys(&setting->host_sight, &unit->sequence, unit->index, (vea_span){0, k->rows}, live);
+    vea_find_live_keys(&setting->host_mask, &unit->sequence, unit->index, (vea_span){0, k->rows}, live);
     const vea_status status = move_bytes(setting->device, (void *)k->live, live, k->rows);
     free(live);
     return status;
@@ -241,8 +240,8 @@ static vea_status run_batches(vea_recipe_batch *batch, int32_t capacity, vea_bat
     kv_head units[MOST_HEADS] = {0};
     vea_carver need = {0};
     int64_t tasks = 0;
-    for (int32_t index = 0; index < setting->host_sight.sequences; index++) {
-        const vea_sequence sequence = vea_sequence_at(&setting->host_sight, index);
+    for (int32_t index = 0; index < setting->host_mask.sequences; index++) {
+        const vea_sequence sequence = vea_sequence_at(&setting->host_mask, index);
         for (int32_t kv = wanted->head_from / batch->group; kv <= last && is_wanted(wanted, &sequence);
              kv++) {
             units[batch->kv_heads] = (kv_head){sequence, kv};
@@ -261,9 +260,9 @@ static vea_status run_batches(vea_recipe_batch *batch, int32_t capacity, vea_bat
 }
 
 vea_status vea_for_each_batch(const vea_recipe_setting *setting, vea_batch_work *work, const void *context) {
-    const vea_sight *sight = &setting->host_sight;
-    vea_recipe_batch batch = {.setting = setting, .group = sight->heads / sight->kv_heads};
-    const int64_t in_all = (int64_t)sight->sequences * sight->kv_heads,
+    const vea_mask *mask = &setting->host_mask;
+    vea_recipe_batch batch = {.setting = setting, .group = mask->heads / mask->kv_heads};
+    const int64_t in_all = (int64_t)mask->sequences * mask->kv_heads,
                   fitting = vea_pieces(MOST_HEADS, batch.group);
     const int32_t capacity = (int32_t)(in_all < fitting ? in_all : fitting);
     VEA_TRY(vea_host_alloc(array_bytes(capacity, batch.group), "the heads of a recipe's run", &batch.planes));

@@ -5,10 +5,10 @@
 #include "recipe/job.h"
 #include "vea.h"
 
-/* What a run works from, all of it on its device but for host_sight. */
+/* What a run works from, all of it on its device but for host_mask. */
 typedef struct vea_recipe_setting {
     vea_recipe_job job; /* with no heads yet */
-    vea_sight host_sight;
+    vea_mask host_mask;
     vea_device device;
     vea_tensor operands[3]; /* Q, K and V, as [batch, head, row, channel] */
     bool allows_nonfinite;

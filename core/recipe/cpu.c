@@ -5,10 +5,10 @@
 #include <stdatomic.h>
 
 #include "fail.h"
+#include "mask/mask.h"
 #include "recipe/planes.h"
 #include "recipe/slabs.h"
 #include "recipe/softmax.h"
-#include "sight/sight.h"
 #include "tensor/borrowed.h"
 
 /* Each task rounds all of K and V, so a block should be large; but there should be enough to go round. */
@@ -205,15 +205,15 @@ static void attend(const row_block *block, vea_recipe_tile *tile) {
 static void visit_tile(row_block *block, int32_t index) {
     const vea_recipe_job *job = &block->pass->job;
     const vea_recipe_head *head = block->head;
-    const vea_head_sight sight = {.sight = &job->sight, .sequence = head->sequence, .head = head->head};
+    const vea_head_mask mask = {.mask = &job->mask, .sequence = head->sequence, .head = head->head};
     const int32_t first_key = index * job->arithmetic.tile_keys;
     const vea_span keys = {first_key,
                            vea_smaller(first_key + job->arithmetic.tile_keys, head->sequence.keys)};
     bool is_loaded = false;
     for (int32_t i = 0; i < block->panel_count; i++) {
         const int32_t first_row = block->panels[i].rows.from;
-        const vea_tile_kind kind = vea_see_tile(&sight, (vea_span){first_row, first_row + VEA_PANEL_ROWS},
-                                                keys, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
+        const vea_tile_kind kind = vea_mask_tile(&mask, (vea_span){first_row, first_row + VEA_PANEL_ROWS},
+                                                 keys, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
         if (kind == VEA_TILE_SKIPPED && !vea_captures_tile(job, index))
             continue;
         for (int32_t at = 0; kind == VEA_TILE_SKIPPED && at < (keys.to - keys.from) * VEA_PANEL_ROWS; at++)
@@ -242,12 +242,13 @@ static void finish_row(const row_block *block, const vea_recipe_panel *panel, in
     const vea_recipe_head *head = block->head;
     const int32_t lane = row % VEA_PANEL_ROWS;
     const double denominator = panel->denominator[lane];
-    const bool sees_a_key = vea_sees_a_key(panel->top[lane], denominator);
+    const bool has_visible_key = vea_has_visible_key(panel->top[lane], denominator);
     double kept, *out = vea_out_row(job, head, row);
-    job->lse[vea_slot_in(&job->work, head, 0, 1, row)] = vea_lse_with_sink(
-        &job->sight, head->head, sees_a_key ? panel->reference[lane] + log(denominator) : -INFINITY, &kept);
-    vea_see_value(job, head, VEA_SEEN_RECIPROCAL, 0, row, sees_a_key ? kept / denominator : 0);
-    for (int32_t channel = 0; sees_a_key && channel < head->v.columns; channel++)
+    job->lse[vea_slot_in(&job->work, head, 0, 1, row)] =
+        vea_lse_with_sink(&job->mask, head->head,
+                          has_visible_key ? panel->reference[lane] + log(denominator) : -INFINITY, &kept);
+    vea_see_value(job, head, VEA_SEEN_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
+    for (int32_t channel = 0; has_visible_key && channel < head->v.columns; channel++)
         out[channel] = (vea_panel_sum(panel, channel, lane) / denominator + vea_v_mean(head, channel)) * kept;
 }
 

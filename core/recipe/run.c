@@ -3,11 +3,11 @@
 #include "attention/checks.h"
 #include "attention/moved.h"
 #include "fail.h"
+#include "mask/pattern.h"
 #include "recipe/arithmetic.h"
 #include "recipe/cpu.h"
 #include "recipe/gpu.h"
 #include "recipe/planes.h"
-#include "sight/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 
@@ -38,8 +38,8 @@ static vea_status start(run *state, const vea_recipe *recipe, const vea_problem 
     VEA_TRY(vea_move_problem(problem, device, VEA_FOR_FP64, &state->moved));
     const vea_problem *moved = &state->moved.problem;
     setting->device = device;
-    setting->job.sight = vea_sight_of(&state->moved.pattern, &state->sizes);
-    setting->host_sight = vea_sight_of(&state->on_host, &state->sizes);
+    setting->job.mask = vea_mask_of(&state->moved.pattern, &state->sizes);
+    setting->host_mask = vea_mask_of(&state->on_host, &state->sizes);
     setting->operands[0] = vea_view_by_head(moved->q, moved->layout);
     setting->operands[1] = vea_view_by_head(moved->k, moved->layout);
     setting->operands[2] = vea_view_by_head(moved->v, moved->layout);
@@ -152,7 +152,7 @@ static vea_status compute(run *state, const vea_problem *problem, const vea_reci
     VEA_TRY(vea_tensor_new(VEA_F64, options->device, 4, shape, &result->out));
     VEA_TRY(vea_tensor_new(VEA_F64, options->device, 3, (int64_t[]){work.batches, work.heads, work.rows},
                            &result->lse));
-    if (job->sight.q_lens)
+    if (job->mask.q_lens)
         VEA_TRY(fill(&result->lse, -INFINITY));
     VEA_TRY(make_checkpoints(state, options->capture, result));
 

@@ -1,12 +1,12 @@
 #include "recipe/softmax.h"
 
+#include "mask/mask.h"
 #include "recipe/in_f32.h"
 #include "recipe/slabs.h"
-#include "sight/sight.h"
 
 VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap, vea_panel_line *biases,
                                     double *tile_top) {
-    const double scale = tile->job->sight.scale;
+    const double scale = tile->job->mask.scale;
     vea_panel_line offset, top; /* which no store can change, so they stay in registers */
     memcpy(offset, tile->panel->offset, sizeof offset);
     VEA_EACH_LANE top[lane] = -DBL_MAX;
@@ -27,8 +27,8 @@ VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap,
 VEA_ALWAYS_INLINE void logits_body(vea_recipe_tile *tile) {
     vea_recipe_panel *panel = tile->panel;
     vea_panel_line tile_top;
-    if (tile->biases || tile->job->sight.softcap > 0)
-        scale_scores(tile, tile->job->sight.softcap, tile->biases, tile_top);
+    if (tile->biases || tile->job->mask.softcap > 0)
+        scale_scores(tile, tile->job->mask.softcap, tile->biases, tile_top);
     else
         scale_scores(tile, 0, NULL, tile_top);
     VEA_EACH_LANE {
@@ -139,7 +139,7 @@ VEA_ALWAYS_INLINE void find_largest(const vea_recipe_tile *tile, const vea_block
 VEA_ALWAYS_INLINE void round_block(int32_t mode, const vea_recipe_tile *tile, const vea_rounder *rounder,
                                    vea_span keys, const double *scales) {
     const uint64_t first = vea_score_place(tile->job, tile->head, tile->panel->rows.from, tile->first_key);
-    const uint64_t row_apart = tile->job->sight.kv_len;
+    const uint64_t row_apart = tile->job->mask.kv_len;
     vea_panel_line own; /* which no store can change */
     memcpy(own, scales, sizeof own);
     for (int32_t key = keys.from; key < keys.to; key++) {
@@ -221,7 +221,7 @@ void vea_tile_sum(vea_recipe_tile *tile) {
 
 VEA_ALWAYS_INLINE void round_accumulator(int32_t mode, const vea_recipe_tile *tile, int32_t last_key) {
     const vea_rounder rounder = tile->job->arithmetic.accumulator;
-    const uint64_t channels = tile->head->v.columns, row_apart = tile->job->sight.kv_len * channels;
+    const uint64_t channels = tile->head->v.columns, row_apart = tile->job->mask.kv_len * channels;
     const uint64_t first =
         vea_score_place(tile->job, tile->head, tile->panel->rows.from, last_key) * channels;
     for (uint64_t channel = 0; channel < channels; channel++) {

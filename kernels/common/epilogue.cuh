@@ -27,10 +27,10 @@ struct Epilogue {
     }
 
     static __device__ uint32_t finish(const Channels &channels, float a, float b, float reciprocal,
-                                      bool sees_a_key) {
+                                      bool has_visible_key) {
         a = __fadd_rn(__fmul_rn(__fmul_rn(a, reciprocal), channels.scale.x), channels.mean.x);
         b = __fadd_rn(__fmul_rn(__fmul_rn(b, reciprocal), channels.scale.y), channels.mean.y);
-        return sees_a_key ? to_bf16x2(a, b) : 0;
+        return has_visible_key ? to_bf16x2(a, b) : 0;
     }
 
     __device__ uint16_t *out_row(int row) const {
@@ -64,13 +64,13 @@ struct Epilogue {
     }
 
     // A NaN in K or V marks v_scale alone, so any of the head's v_scale comes in to pass that on.
-    __device__ void store_lse(int row, float total, float m, float v_scale, bool sees_a_key) const {
+    __device__ void store_lse(int row, float total, float m, float v_scale, bool has_visible_key) const {
         if (!launch.lse || row >= launch.q_len)
             return;
         const int64_t at = (int64_t{batch} * launch.heads + head) * launch.q_len + row;
         const float lse = __fmaf_rn(__fadd_rn(log2f(total), m), 0.693147180559945f, __fmul_rn(v_scale, 0));
-        launch.lse[at] =
-            sees_a_key ? __fadd_rn(lse, launch.lse_offset ? launch.lse_offset[at] : 0) : minus_infinity();
+        launch.lse[at] = has_visible_key ? __fadd_rn(lse, launch.lse_offset ? launch.lse_offset[at] : 0)
+                                         : minus_infinity();
     }
 };
 

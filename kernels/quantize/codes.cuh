@@ -54,7 +54,7 @@ __device__ __forceinline__ void store_codes(const vea_launch &launch, const vea_
     const bool by_row = IsQ && scales.span == 1;
     const auto stored = [&](int row) {
         return const_cast<float *>(
-            vea_sequence_scale_at(&scales, &launch.sight, head.flat_head, head.sequence, head.first, row));
+            vea_sequence_scale_at(&scales, &launch.mask, head.flat_head, head.sequence, head.first, row));
     };
     if (const int group = thread_index(); group < (ROWS >> span_bits) * pools.ways) {
         const Scale own = scale_for(

@@ -133,11 +133,11 @@ template <bool Bf16, int Runs> struct Fetcher {
         const int batch = item.flat_head / launch.kv_heads;
         const Head head(
             launch, job, K,
-            vea_sequence_of_piece(&launch.sight, launch.sight.cu_seqlens_k, batch, piece, piece_keys),
+            vea_sequence_of_piece(&launch.mask, launch.mask.cu_seqlens_k, batch, piece, piece_keys),
             item.flat_head - batch * launch.kv_heads);
         // It is negative or past the end if packing left the piece empty.
         int first_key =
-            (piece - vea_first_piece(&launch.sight, head.sequence, head.first, piece_keys)) * piece_keys;
+            (piece - vea_first_piece(&launch.mask, head.sequence, head.first, piece_keys)) * piece_keys;
         const int filled =
             first_key < 0 ? 1 : vea_clamp((head.extent - first_key + ROWS - 1) / ROWS, 1, CHUNK / ROWS);
         const int tiles = codes ? 1 + has_k : filled;
@@ -158,7 +158,7 @@ template <bool Bf16, int Runs> struct Fetcher {
 
     __device__ void order_summary(const Item &item) {
         open(item.task, item.flat_head,
-             launch.sight.cu_seqlens_k ? item.index : item.flat_head / launch.kv_heads, true);
+             launch.mask.cu_seqlens_k ? item.index : item.flat_head / launch.kv_heads, true);
         wait_for_count(vea_count_of(&flow.progress, item.flat_head), flow.items[0]);
         send();
     }
@@ -283,7 +283,7 @@ extern "C" __global__ void vea_start_flow(const __grid_constant__ vea_launch lau
         *vea_count_of(&flow.progress, head) = 0;
     if (head == 0 && threadIdx.x == 0)
         *launch.counter = *flow.tickets = 0;
-    if (job.one_pass && sequence < launch.sight.sequences)
+    if (job.one_pass && sequence < launch.mask.sequences)
         vea::quantize::ChannelSummary(launch, job, sequence, head % launch.kv_heads, threadIdx.x,
                                       job.channels)
             .store(launch, job, head, threadIdx.x, true, true, job.summaries[head]);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/integers.cuh"
-#include "common/sight.cuh"
+#include "common/mask.cuh"
 #include "quantize_job.h"
 
 namespace vea::quantize {
@@ -144,15 +144,15 @@ struct Head {
                  : operand == K ? job.k
                                 : job.v),
           sequence(sequence), head(head) {
-        const vea_sequence own = vea_sequence_at(&launch.sight, sequence);
+        const vea_sequence own = vea_sequence_at(&launch.mask, sequence);
         const bool is_q = operand == Q;
         batch = own.batch;
         flat_head = batch * (is_q ? launch.heads : launch.kv_heads) + head;
         channels = operand == V ? launch.v_dim : launch.head_dim;
         first = is_q ? own.first_row : own.first_key;
         extent =
-            launch.sight.cu_seqlens_q ? (is_q ? own.rows : own.keys) : (is_q ? launch.q_len : launch.kv_len);
-        band = is_q ? vea_span{0, own.rows} : vea_whole_band(&launch.sight, &own);
+            launch.mask.cu_seqlens_q ? (is_q ? own.rows : own.keys) : (is_q ? launch.q_len : launch.kv_len);
+        band = is_q ? vea_span{0, own.rows} : vea_whole_band(&launch.mask, &own);
         live = is_q ? nullptr : live_keys(launch, own.batch, head);
         offset = row_offset(source, own.batch, head, first);
     }
@@ -220,15 +220,15 @@ struct Piece {
     int sequence, head, first_row;
 
     __device__ Piece(const vea_launch &launch, bool is_q, int rows = ROWS, uint32_t block = blockIdx.x) {
-        const vea_sight &sight = launch.sight;
-        const int32_t *offsets = is_q ? sight.cu_seqlens_q : sight.cu_seqlens_k;
+        const vea_mask &mask = launch.mask;
+        const int32_t *offsets = is_q ? mask.cu_seqlens_q : mask.cu_seqlens_k;
         const int length = is_q ? launch.q_len : launch.kv_len, heads = is_q ? launch.heads : launch.kv_heads;
-        const uint32_t pieces = vea_piece_count(&sight, length, rows), flat_head = block / pieces;
+        const uint32_t pieces = vea_piece_count(&mask, length, rows), flat_head = block / pieces;
         const int piece = block % pieces;
-        sequence = vea_sequence_of_piece(&sight, offsets, flat_head / heads, piece, rows);
+        sequence = vea_sequence_of_piece(&mask, offsets, flat_head / heads, piece, rows);
         head = flat_head % heads;
         const int first = vea_sequence_span(offsets, nullptr, length, sequence).from;
-        first_row = (piece - vea_first_piece(&sight, sequence, first, rows)) * rows;
+        first_row = (piece - vea_first_piece(&mask, sequence, first, rows)) * rows;
     }
 
     __device__ bool is_in(const Head &own) const {

@@ -86,7 +86,7 @@ __device__ void queries(const vea_launch &launch, const vea_quantize_job &job) {
         for (int r = 0; r < THREAD_ROWS; r++)
             if (const float dot = k_mean.dot([&](int i) { return runs[r].again(i); });
                 valid >> r & 1 && threadIdx.x == 0)
-                offsets[r * STRANDS] = __fmul_rn(static_cast<float>(launch.sight.scale), dot);
+                offsets[r * STRANDS] = __fmul_rn(static_cast<float>(launch.mask.scale), dot);
     }
     code_rows<true, Changes>(
         launch, job, head, piece.first_row, runs, valid, Channels(job.q_mean, index, launch.head_dim),
@@ -124,7 +124,7 @@ template <typename Run> __device__ void key_offsets(const vea_launch &launch, co
         for (int r = 0; r < THREAD_ROWS; r++) {
             const float dot = q_mean.dot([&](int i) { return __fsub_rn(runs[r][i], k_mean[i]); });
             if (valid >> r & 1 && threadIdx.x == 0)
-                offsets[r * STRANDS] = __fmul_rn(static_cast<float>(launch.sight.scale), dot);
+                offsets[r * STRANDS] = __fmul_rn(static_cast<float>(launch.mask.scale), dot);
         }
     }
 }
@@ -163,17 +163,17 @@ KERNEL(copy_k, 128, copy_keys<AnyRun>)
 // path.
 extern "C" __global__ void vea_move_v(const __grid_constant__ vea_launch launch,
                                       const __grid_constant__ vea_v_move move) {
-    const vea_sight &sight = launch.sight;
+    const vea_mask &mask = launch.mask;
     const int tiles = launch.padded_keys / move.tile_keys, flat_head = blockIdx.x / tiles,
               tile = blockIdx.x % tiles;
     const int head = flat_head % launch.kv_heads;
     const vea_sequence sequence =
-        vea_sequence_at(&sight, vea_sequence_of_piece(&sight, sight.cu_seqlens_k, flat_head / launch.kv_heads,
-                                                      tile, move.tile_keys));
-    const int key = (tile - vea_first_piece(&sight, sequence.index, sequence.first_key, move.tile_keys)) *
-                        move.tile_keys +
-                    threadIdx.x;
-    const vea_span band = vea_whole_band(&sight, &sequence);
+        vea_sequence_at(&mask, vea_sequence_of_piece(&mask, mask.cu_seqlens_k, flat_head / launch.kv_heads,
+                                                     tile, move.tile_keys));
+    const int key =
+        (tile - vea_first_piece(&mask, sequence.index, sequence.first_key, move.tile_keys)) * move.tile_keys +
+        threadIdx.x;
+    const vea_span band = vea_whole_band(&mask, &sequence);
     const uint8_t *live = vea::live_keys(launch, sequence.batch, head);
     if (key < band.from || key >= band.to || (live && !live[key]))
         return;

@@ -29,7 +29,7 @@ __device__ __forceinline__ vea_channel_statistics *statistics_of(const vea_quant
 }
 
 __device__ __forceinline__ int first_chunk_of(const vea_launch &launch, const Head &head) {
-    return vea_first_piece(&launch.sight, head.sequence, head.first, CHUNK);
+    return vea_first_piece(&launch.mask, head.sequence, head.first, CHUNK);
 }
 
 // What 16-bit K loses in place of its mean: the median of its first three keys. Whole warps call it.

@@ -41,7 +41,7 @@ struct ValueTile {
     }
 
     __device__ int first_position() const {
-        return vea_first_piece(&launch.sight, head.sequence, head.first, ROWS) * ROWS + first_key;
+        return vea_first_piece(&launch.mask, head.sequence, head.first, ROWS) * ROWS + first_key;
     }
 
     // The tile's factor, from each thread's largest value. A barrier must come between two calls.

@@ -56,7 +56,7 @@ enum { /* as vea_checkpoint */
 
 typedef struct vea_recipe_job {
     vea_arithmetic arithmetic;
-    vea_sight sight;
+    vea_mask mask;
     const vea_recipe_head *heads;
     int32_t surveys;     /* this pass fills p_inner and p_outer, from all rows, and nothing else */
     int32_t slab, slabs; /* a launch on the GPU goes through one slab of the keys */
@@ -124,7 +124,7 @@ VEA_SHARED int64_t vea_p_block(const vea_arithmetic *arithmetic, const vea_recip
 /* Numbers a score for stochastic rounding. */
 VEA_SHARED uint64_t vea_score_place(const vea_recipe_job *job, const vea_recipe_head *head, int32_t row,
                                     int32_t key) {
-    return (head->q.first_row + row) * job->sight.kv_len + key;
+    return (head->q.first_row + row) * job->mask.kv_len + key;
 }
 
 /* ---- P times V ---- */
@@ -209,7 +209,7 @@ VEA_SHARED vea_span vea_rows_of_pass(const vea_recipe_job *job, const vea_recipe
 VEA_SHARED vea_span vea_tiles_to_visit(const vea_recipe_job *job, const vea_recipe_head *head,
                                        vea_span rows) {
     const vea_span all = {0, vea_tile_count(&job->arithmetic, head->sequence.keys)};
-    const vea_span band = vea_band(&job->sight, &head->sequence, rows.from, rows.to - 1);
+    const vea_span band = vea_band(&job->mask, &head->sequence, rows.from, rows.to - 1);
     return job->captured.tiles ? all : vea_tiles_of(band, job->arithmetic.tile_keys);
 }
 
@@ -220,7 +220,7 @@ VEA_SHARED double *vea_out_row(const vea_recipe_job *job, const vea_recipe_head 
 }
 
 /* A NaN logit raises no maximum, but it reaches the denominator. */
-VEA_SHARED int vea_sees_a_key(double top, double denominator) {
+VEA_SHARED int vea_has_visible_key(double top, double denominator) {
     return top > -DBL_MAX || denominator != denominator;
 }
 

@@ -3,8 +3,8 @@
 #ifndef VEA_KERNELS_RECIPE_PLANE_H
 #define VEA_KERNELS_RECIPE_PLANE_H
 
+#include "mask.h"
 #include "recipe/rounding.h"
-#include "sight.h"
 
 typedef struct vea_matrix {
     void *data;

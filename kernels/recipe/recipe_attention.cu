@@ -3,7 +3,7 @@
 // its sums in global memory, so tiles, blocks, steps and heads may have any size. A launch goes through one
 // slab of the keys.
 #include "common/fp64.cuh"
-#include "common/sight.cuh"
+#include "common/mask.cuh"
 #include "recipe/reading.cuh"
 
 namespace vea::recipe {
@@ -20,7 +20,7 @@ struct Row : vea_row_state {
     const vea_recipe_job &job;
     const vea_arithmetic &arithmetic;
     const vea_recipe_head &head;
-    RowSight sight;
+    RowMask mask;
     int row, lane;
     double *scores; // [key of the tile]: products, then logits, and then P
     double *total;  // [channel], followed by the accumulator
@@ -39,16 +39,16 @@ struct Row : vea_row_state {
             offset = fma(read_source(head.q, row, channel), head.k.means[channel], offset);
     }
 
-    __device__ bool warp_sees(const Tile &tile) const {
+    __device__ bool is_visible_to_warp(const Tile &tile) const {
         const int first = row / ROWS * ROWS;
         const vea_span band =
-            vea_band(&job.sight, &head.sequence, first, min(first + ROWS, head.sequence.rows) - 1);
+            vea_band(&job.mask, &head.sequence, first, min(first + ROWS, head.sequence.rows) - 1);
         if (max(band.from, tile.first_key) >= min(band.to, tile.first_key + tile.keys))
             return false;
-        bool sees = !vea_has_mask_tensor(&job.sight);
-        for (int key = lane; !sees && key < tile.keys; key += QUAD)
-            sees = sight.bias(tile.first_key + key) != -INFINITY;
-        return __any_sync(ALL_LANES, sees);
+        bool any_visible = !vea_has_mask_tensor(&job.mask);
+        for (int key = lane; !any_visible && key < tile.keys; key += QUAD)
+            any_visible = mask.bias(tile.first_key + key) != -INFINITY;
+        return __any_sync(ALL_LANES, any_visible);
     }
 
     // Here and for V, a batch of loads comes before its products, so that their latencies overlap.
@@ -98,16 +98,16 @@ struct Row : vea_row_state {
                                               int64_t{row / head.q.mean_rows} * vea_most_slab_rows(&head.k) +
                                               tile.first_held
                                         : nullptr;
-        const bool is_full = !vea_has_mask_tensor(&job.sight) && sight.band.from <= tile.first_key &&
-                             sight.band.to >= tile.first_key + tile.keys;
-        const double scale = job.sight.scale, softcap = job.sight.softcap;
+        const bool is_full = !vea_has_mask_tensor(&job.mask) && mask.band.from <= tile.first_key &&
+                             mask.band.to >= tile.first_key + tile.keys;
+        const double scale = job.mask.scale, softcap = job.mask.softcap;
         double tile_top = -DBL_MAX;
         change_scores({0, tile.keys}, [&](int key, double product) {
             return (product + (key_offsets ? __ldg(key_offsets + key) : 0) + offset) * scale;
         });
         if (!is_full || softcap > 0)
             change_scores({0, tile.keys}, [&](int key, double score) {
-                return logit(score, softcap, sight.bias(tile.first_key + key));
+                return logit(score, softcap, mask.bias(tile.first_key + key));
             });
 #pragma unroll 4
         for (int key = lane; key < tile.keys; key += QUAD)
@@ -310,15 +310,15 @@ struct Row : vea_row_state {
     }
 
     __device__ void finish() const {
-        const bool sees_a_key = vea_sees_a_key(top, denominator);
+        const bool has_visible_key = vea_has_visible_key(top, denominator);
         double kept, *out = vea_out_row(&job, &head, row);
-        const double lse =
-            lse_with_sink(job.sight, head.head, sees_a_key ? reference + log(denominator) : -INFINITY, kept);
+        const double lse = lse_with_sink(job.mask, head.head,
+                                         has_visible_key ? reference + log(denominator) : -INFINITY, kept);
         if (lane == 0) {
             job.lse[vea_slot_in(&job.work, &head, 0, 1, row)] = lse;
-            vea_see_value(&job, &head, VEA_SEEN_RECIPROCAL, 0, row, sees_a_key ? kept / denominator : 0);
+            vea_see_value(&job, &head, VEA_SEEN_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
         }
-        for (int channel = lane; sees_a_key && channel < head.v.columns; channel += QUAD)
+        for (int channel = lane; has_visible_key && channel < head.v.columns; channel += QUAD)
             out[channel] = (sum_at(channel) / denominator + vea_v_mean(&head, channel)) * kept;
     }
 };
@@ -343,7 +343,7 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
             job,
             job.arithmetic,
             head,
-            {job.sight, head.sequence, head.head, row},
+            {job.mask, head.sequence, head.head, row},
             row,
             static_cast<int>(threadIdx.x % QUAD),
             reinterpret_cast<double *>(tiles) + in_block * vea_scores_pitch(tile_keys),
@@ -357,7 +357,7 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
         __syncthreads(); // warps that keep in step find each other's K and V in the L1 cache
         const Tile tile{index, index * tile_keys, min(tile_keys, head.sequence.keys - index * tile_keys),
                         (index - held.from) * tile_keys};
-        if (warp_has_rows && (vea_captures_tile(&job, index) || own.warp_sees(tile)))
+        if (warp_has_rows && (vea_captures_tile(&job, index) || own.is_visible_to_warp(tile)))
             own.attend(tile);
     }
     __syncwarp(); // the row's other lanes have read its state

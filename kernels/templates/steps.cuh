@@ -2,28 +2,28 @@
 // a thread holds the rows lane_row() and lane_row() + 8, and of each of those a quarter.
 #pragma once
 
-#include "prototype/softmax.cuh"
-#include "prototype/totals.cuh"
+#include "mma_sync/softmax.cuh"
+#include "mma_sync/totals.cuh"
 #include "user.cuh"
 
 namespace vea::user {
 
-using prototype::lane_row;
-using prototype::P_OFFSET;
-using prototype::SCORE_FLOOR;
+using mma_sync::lane_row;
+using mma_sync::P_OFFSET;
+using mma_sync::SCORE_FLOOR;
 
-static_assert(TILE_KEYS == prototype::TILE_KEYS, "these steps are for a kernel like `reference`");
+static_assert(TILE_KEYS == mma_sync::TILE_KEYS, "these steps are for a kernel like `reference`");
 
 constexpr int HELD_KEYS = TILE_KEYS / 4;
 
 // The column of the jth value that this thread holds of a row: of a tile's keys, or of the channels.
 __device__ __forceinline__ int column(int j) {
-    return j / 2 * 8 + j % 2 + prototype::lane_column();
+    return j / 2 * 8 + j % 2 + mma_sync::lane_column();
 }
 
 struct Tiles {
-    prototype::KTile<DIM> k;
-    prototype::VTile<DIM> v;
+    mma_sync::KTile<DIM> k;
+    mma_sync::VTile<DIM> v;
 };
 
 // The whole block calls it. Keys past the last become zero.
@@ -66,8 +66,8 @@ __device__ __forceinline__ void multiply_qk(const Queries &q, const Tiles &tiles
 #pragma unroll
         for (int step = 0; step < DIM / 32; step += 2) {
             const uint4 k = tiles.k.fragments(8 * n, 2 * step);
-            prototype::mma_s8(sums, q.steps[step], k.x, k.y);
-            prototype::mma_s8(sums, q.steps[step + 1], k.z, k.w);
+            mma_sync::mma_s8(sums, q.steps[step], k.x, k.y);
+            mma_sync::mma_s8(sums, q.steps[step + 1], k.z, k.w);
         }
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -80,7 +80,7 @@ __device__ __forceinline__ void multiply_qk(const Queries &q, const Tiles &tiles
 __device__ __forceinline__ uint2 multiply_pv(const uint32_t (&upper)[4], const uint32_t (&lower)[4],
                                              uint4 v) {
     const uint4 p[] = {{upper[0], lower[0], upper[1], lower[1]}, {upper[2], lower[2], upper[3], lower[3]}};
-    return prototype::Fp8Product::multiply(prototype::Fp8Product::load_p(p), v);
+    return mma_sync::Fp8Product::multiply(mma_sync::Fp8Product::load_p(p), v);
 }
 
 // totals * rescale + two FP16 sums.

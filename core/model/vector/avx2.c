@@ -5,5 +5,5 @@
 #include "cpu/lanes_avx2.h"
 
 #include "model/vector/hopper_step.h"
-#include "model/vector/prototype_step.h"
+#include "model/vector/mma_sync_step.h"
 #endif

@@ -15,7 +15,7 @@ VECTOR_INLINE void hopper_mask(vea_strip *strip, vea_workspace *workspace, int32
         load_floats(&strip->q_scale[row]) * (strip->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
     for (int32_t key = 0; key < VEA_HOPPER_TILE_KEYS; key++) {
         float *score = &strip->qk[key][row];
-        const ints seen = sees_key(strip, row, key);
+        const ints seen = visible_lanes(strip, row, key);
         store_floats(score, choose_floats(seen, load_floats(score), all_floats(-INFINITY)));
         store_floats(&workspace->slopes[key][row],
                      choose_floats(seen, row_slope * strip->k_scale[key], all_floats(NAN)));

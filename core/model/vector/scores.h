@@ -11,7 +11,7 @@ VECTOR_INLINE int32_t live_rows(const vea_strip *strip) {
     return (strip->rows + PAIR_ROWS - 1) / PAIR_ROWS * PAIR_ROWS;
 }
 
-VECTOR_INLINE ints sees_key(const vea_strip *strip, int32_t row, int32_t key) {
+VECTOR_INLINE ints visible_lanes(const vea_strip *strip, int32_t row, int32_t key) {
     return load_floats(&strip->bias[key][row]) != -__builtin_inff();
 }
 

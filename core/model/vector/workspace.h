@@ -50,7 +50,7 @@ struct vea_workspace {
     int32_t ex2_whole[VEA_EX2_PIECES], ex2_fraction[VEA_EX2_PIECES], ex2_slopes[VEA_EX2_PIECES];
 
     union {
-        float weights[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS]; /* the prototype's P, before it is rounded */
+        float weights[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS]; /* mma_sync's P, before it is rounded */
         float slopes[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS];  /* hopper's codes for each unit of a score */
         float logits[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS];  /* hopper's scores, where it weighs floats */
     };

@@ -9,14 +9,14 @@ local variants = require "vea.attention.variants"
 local M = {}
 
 --- The built-in variants whose own sources are a start, and their files.
-local SOURCES = { hopper = "hopper/hopper.cu", hopper_qk16 = "hopper/hopper_qk16.cu" }
+local SOURCES = { hopper = "sm90/hopper.cu", hopper_qk16 = "sm90/hopper_qk16.cu" }
 
 --- What `like` may be.
 M.likes = { "reference", unpack(options.names(SOURCES)) }
 
 local HEADER = [[
 // A copy of `%s` to change, with its headers in a folder beside it. vea launches it as the original,
-// so the sizes of hopper/shape.h stay. After a change, run `vea check` and `vea bench` on this file.
+// so the sizes of sm90/shape.h stay. After a change, run `vea check` and `vea bench` on this file.
 //
 // vea: like = %s, launch = like
 // vea: features = "%s"
@@ -34,9 +34,9 @@ local function copy_of(path, like)
             or errors.raise("this program does not hold %s", source)
         ---@cast text string
         return (
-            text:gsub('#include "hopper/([%w_]+%.cuh)"', function(name)
+            text:gsub('#include "sm90/([%w_]+%.cuh)"', function(name)
                 local target = ("%s/%s/%s"):format(paths.folder_of(path), folder, name)
-                written[target] = written[target] or copied("hopper/" .. name, "")
+                written[target] = written[target] or copied("sm90/" .. name, "")
                 return ('#include "%s%s"'):format(prefix, name)
             end)
         )

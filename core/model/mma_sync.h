@@ -1,0 +1,23 @@
+/* The constants of the arithmetic that `reference` and `pipelined` share, and its vector forms. */
+#ifndef VEA_MODEL_MMA_SYNC_H
+#define VEA_MODEL_MMA_SYNC_H
+
+#include "model/strip.h"
+
+enum { VEA_MMA_SYNC_BLOCK_ROWS = 128, VEA_MMA_SYNC_TILE_KEYS = 64, VEA_MMA_SYNC_D_PARTS = 4 };
+
+/* Stands in for minus infinity in the maxima. */
+#define VEA_MMA_SYNC_FLOOR (-5e6F)
+
+/* 2^8.807 is just under 448, so the largest probability uses all of e4m3's range. */
+#define VEA_MMA_SYNC_HEADROOM 8.807F
+
+/* A block's last two tiles apply the Q and K scales to the scores; the others fold them into the exponent. */
+static inline bool vea_mma_sync_dequantizes(const vea_strip *strip) {
+    return strip->tile + 2 >= strip->tiles_in_reach;
+}
+
+void vea_mma_sync_step_avx2(vea_strip *strip, vea_workspace *workspace);
+void vea_mma_sync_step_avx512(vea_strip *strip, vea_workspace *workspace);
+
+#endif

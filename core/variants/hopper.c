@@ -1,0 +1,244 @@
+/* `hopper` and `hopper_qk16`: wgmma, TMA and persistent blocks. */
+#include "cpu/tasks.h"
+#include "fail.h"
+#include "sm90/shape.h"
+#include "variants/variant.h"
+
+VEA_EMBEDDED_IMAGE(hopper);
+VEA_EMBEDDED_IMAGE(hopper_qk16);
+VEA_EMBEDDED_IMAGE(merge);
+
+enum { SECTION_BYTES = 16 << 20 }; /* of K and V; well inside the half of the L2 that an SM has close by */
+
+static const int32_t architectures[] = {90, 0};
+
+/* Q or K, which is INT8 and staged, or else `wide`. */
+static vea_status map_rows(int32_t gpu, const vea_launch *launch, const int8_t *codes, const vea_floats *wide,
+                           const int64_t counts[2], const int32_t box[2], vea_tensor_map *map) {
+    const int64_t dim = launch->padded_dim, rows = counts[0], heads = counts[1];
+    const vea_boxed_tensor tensor =
+        codes ? (vea_boxed_tensor){.data = codes,
+                                   .element_bytes = 1,
+                                   .shape = {dim, rows, heads, launch->batch},
+                                   .stride = {1, dim, rows * dim, heads * rows * dim},
+                                   .box = {HOPPER_PANEL_BYTES(dim), box[0], box[1], 1}}
+              : vea_box_floats(wide, (int64_t[]){launch->head_dim, rows, heads, launch->batch},
+                               (int32_t[]){HOPPER_BOX_CHANNELS, box[0], box[1]});
+    return vea_gpu_tensor_map(gpu, &tensor, map);
+}
+
+/* Sets plain_output too. */
+static vea_status map_output(int32_t gpu, const vea_launch *launch, hopper_plan *plan) {
+    const int64_t *stride = launch->out_stride;
+    const vea_boxed_tensor out =
+        vea_box_floats(&(vea_floats){.data = launch->out, .stride = {stride[0], stride[1], stride[2]}},
+                       (int64_t[]){launch->v_dim, launch->q_len, launch->heads, launch->batch},
+                       (int32_t[]){HOPPER_BOX_CHANNELS, HOPPER_WARP_ROWS, 1});
+    plan->plain_output = launch->out_type != VEA_FLOATS_F32 && !launch->v_mean && launch->splits == 1 &&
+                         plan->block_heads == 1 && (uintptr_t)launch->out % 16 == 0 &&
+                         (out.stride[1] | out.stride[2] | out.stride[3] | launch->v_dim) % 8 == 0;
+    return plan->plain_output ? vea_gpu_tensor_map(gpu, &out, &plan->out) : VEA_OK;
+}
+
+static vea_status map_tensors(int32_t gpu, const vea_launch *launch, hopper_plan *plan) {
+    const int64_t keys = launch->padded_keys, dim = launch->padded_v_dim;
+    VEA_TRY(map_rows(gpu, launch, launch->q, &launch->wide_q, (int64_t[]){launch->q_len, launch->heads},
+                     (int32_t[]){plan->q_box_rows, plan->block_heads}, &plan->q));
+    VEA_TRY(map_rows(gpu, launch, launch->k, &launch->wide_k, (int64_t[]){launch->kv_len, launch->kv_heads},
+                     (int32_t[]){HOPPER_TILE_KEYS, 1}, &plan->k));
+    const vea_boxed_tensor v = {.data = launch->v,
+                                .element_bytes = 1,
+                                .shape = {keys, dim, launch->kv_heads, launch->batch},
+                                .stride = {1, keys, dim * keys, launch->kv_heads * dim * keys},
+                                .box = {HOPPER_TILE_KEYS, (int32_t)dim, 1, 1}};
+    VEA_TRY(vea_gpu_tensor_map(gpu, &v, &plan->v));
+    return map_output(gpu, launch, plan);
+}
+
+/* Heads share jobs only if they visit the same tiles, and a block only if nothing ties its rows to their
+ * usual threads. */
+static void share_heads(const vea_launch *launch, hopper_plan *plan) {
+    const vea_mask *mask = &launch->mask;
+    const vea_row_scales *pools = &launch->q_scale;
+    const bool codes_q = !launch->q && !vea_has_wide_qk(launch);
+    const bool alone = mask->cu_seqlens_q || vea_varies_along(mask, 1);
+    plan->team_heads = alone ? 1 : launch->heads / launch->kv_heads;
+    plan->pooled_rows = !codes_q || launch->q_len <= pools->ways ? 1 : pools->span / pools->ways;
+    plan->block_heads = 1;
+    for (int32_t heads = 2; heads <= HOPPER_BLOCK_ROWS / launch->q_len; heads++)
+        if (plan->team_heads % heads == 0 && plan->pooled_rows == 1 && !mask->bias.data &&
+            !launch->capture.clocks)
+            plan->block_heads = heads;
+    plan->head_multiplier = plan->block_heads > 1 ? (int32_t)vea_pieces(1 << 16, launch->q_len) : 0;
+    plan->q_box_rows = plan->block_heads > 1 ? launch->q_len : HOPPER_BLOCK_ROWS;
+}
+
+static hopper_divisor divisor_of(int64_t value) {
+    uint32_t shift = 0;
+    while (INT64_C(1) << shift < value)
+        shift++;
+    return (hopper_divisor){(uint32_t)value, (uint32_t)((((INT64_C(1) << shift) - value) << 32) / value + 1),
+                            shift};
+}
+
+static bool needs_full_jobs(const vea_launch *launch) {
+    return launch->mask.cu_seqlens_q || launch->mask.block_mask.data || launch->capture.clocks;
+}
+
+/* A team's `blocks` spread over its share of the SMs. */
+static int32_t blocks_of_job(const vea_launch *launch, int32_t consumers, int64_t blocks,
+                             int64_t multiprocessors) {
+    if (needs_full_jobs(launch) || blocks > consumers * multiprocessors)
+        return consumers;
+    return (int32_t)vea_pieces(blocks, multiprocessors);
+}
+
+/* Jobs of one length end in waves. If those are few, a last one that leaves SMs idle is worth spreading. */
+static void cut_last_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
+    enum { MOST_WAVES = 8 };
+    const vea_mask *mask = &launch->mask;
+    const bool are_alike = mask->right > 0 ? mask->left >= launch->kv_len
+                                           : mask->from_end && launch->q_len <= launch->kv_len / 4;
+    const int32_t rest = (int32_t)(plan->jobs % multiprocessors);
+    const bool cuts =
+        rest && are_alike && plan->jobs / multiprocessors < MOST_WAVES && !needs_full_jobs(launch);
+    const int32_t shares = cuts ? vea_smaller(multiprocessors / rest, plan->job_blocks) : 1;
+    plan->whole_jobs = plan->jobs - (shares > 1 ? rest : 0);
+    plan->cut_jobs = divisor_of(rest ? rest : 1);
+    plan->first_cut_blocks = plan->job_blocks + 1 - shares;
+    plan->jobs += (shares - 1) * rest;
+}
+
+static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
+    const int32_t consumers = HOPPER_CONSUMERS(launch->padded_dim, vea_has_wide_qk(launch));
+    const int64_t teams = (int64_t)launch->batch * launch->heads / plan->team_heads;
+    const int64_t blocks =
+        vea_pieces(launch->q_len, HOPPER_BLOCK_ROWS) * (plan->team_heads / plan->block_heads);
+    plan->job_blocks = blocks_of_job(launch, consumers, blocks, multiprocessors / (teams * launch->splits));
+    const int64_t row_jobs = launch->mask.cu_seqlens_q ? vea_piece_count(&launch->mask, launch->q_len,
+                                                                         consumers * HOPPER_BLOCK_ROWS)
+                                                       : vea_pieces(blocks, plan->job_blocks);
+    if ((double)teams * (double)row_jobs * launch->splits > INT32_MAX)
+        return vea_fail(VEA_UNSUPPORTED, "over 2^31 blocks of queries: split the batch");
+    const int64_t key_bytes = launch->padded_dim * (vea_has_wide_qk(launch) ? 2 : 1) + launch->padded_v_dim;
+    const int64_t teams_a_kv_head = launch->heads / launch->kv_heads / plan->team_heads;
+    const int64_t team_jobs = row_jobs * launch->splits;
+    const int64_t in_l2 = vea_pieces(SECTION_BYTES, launch->padded_keys * key_bytes) * teams_a_kv_head;
+    int64_t section_teams = vea_pieces(teams, vea_pieces(teams, in_l2)),
+            last_section = (teams - 1) / section_teams;
+    if (launch->progress.overlaps) {
+        /* The first heads are ready first. The last section is longer, so that its short jobs can even out
+         * the end. */
+        const int64_t in_wave = vea_pieces(multiprocessors, team_jobs * teams_a_kv_head) * teams_a_kv_head;
+        if (in_wave < section_teams) {
+            section_teams = in_wave;
+            last_section = teams / in_wave > 2 ? teams / in_wave - 2 : 0;
+        }
+    }
+    plan->jobs = (uint32_t)(teams * team_jobs);
+    plan->last_section = (uint32_t)last_section;
+    plan->section_jobs = divisor_of(section_teams * team_jobs);
+    plan->section_teams = divisor_of(section_teams);
+    plan->last_teams = divisor_of(teams - last_section * section_teams);
+    plan->row_jobs = divisor_of(row_jobs);
+    plan->team_blocks = divisor_of(plan->team_heads / plan->block_heads);
+    plan->heads = divisor_of(launch->heads);
+    plan->kv_group = divisor_of(launch->heads / launch->kv_heads);
+    return VEA_OK;
+}
+
+static vea_status merge_parts(const vea_kernel_call *attention, const vea_launch *launch) {
+    const int64_t rows = (int64_t)launch->batch * launch->heads * launch->q_len;
+    return vea_gpu_launch(&(vea_kernel_call){.image = &merge_image,
+                                             .entry = "vea_merge_parts",
+                                             .gpu = attention->gpu,
+                                             .stream = attention->stream,
+                                             .grid = {vea_pieces(rows, HOPPER_MERGE_THREADS / 32)},
+                                             .block = {HOPPER_MERGE_THREADS},
+                                             .starts_early = true,
+                                             .arguments = {launch}});
+}
+
+static vea_status launch_persistent(vea_kernel_call *call, const vea_geometry *geometry,
+                                    const vea_launch *launch) {
+    (void)geometry;
+    const float codes_per_nat = 11.5415603F;
+    hopper_plan plan = {.cap = (float)launch->mask.softcap * codes_per_nat};
+    plan.closes_plainly =
+        !launch->lse && !launch->mask.sinks && !launch->tile_map.kinds && !launch->capture.reciprocal;
+    plan.inverse_cap = plan.cap > 0 ? 1 / plan.cap : 0;
+    int32_t architecture, multiprocessors;
+    VEA_TRY(vea_gpu_traits(call->gpu, &architecture, &multiprocessors));
+    share_heads(launch, &plan);
+    VEA_TRY(plan_jobs(launch, multiprocessors, &plan));
+    cut_last_jobs(launch, multiprocessors, &plan);
+    VEA_TRY(map_tensors(call->gpu, launch, &plan));
+    vea_kernel_call planned = *call;
+    planned.grid[0] = vea_smaller((int32_t)plan.jobs, multiprocessors);
+    plan.dealt_jobs = launch->progress.overlaps ? 0 : (uint32_t)planned.grid[0];
+    planned.arguments[1] = &plan;
+    VEA_TRY(vea_gpu_launch(&planned));
+    return launch->splits > 1 ? merge_parts(call, launch) : VEA_OK;
+}
+
+// clang-format off
+#define INT8_GROUPS \
+    .q_groups = {[VEA_PER_BLOCK] = {HOPPER_BLOCK_ROWS, 1, 1}, [VEA_PER_WARP] = {HOPPER_WARP_ROWS, 1, 1}, \
+                 [VEA_PER_THREAD] = {HOPPER_WARP_ROWS, 8, 1}}, \
+    .k_groups = {[VEA_PER_BLOCK] = {HOPPER_TILE_KEYS, 1, 1}, [VEA_PER_WARP] = {HOPPER_TILE_KEYS, 1, 1}, \
+                 [VEA_PER_THREAD] = {HOPPER_TILE_KEYS, 4, 2}}
+
+/* Q's scales are powers of two, which cost no precision, so each row has its own. */
+#define WIDE_GROUPS \
+    .q_groups = {[VEA_PER_BLOCK] = {1, 1, 1}}, .k_groups = {[VEA_PER_BLOCK] = {HOPPER_TILE_KEYS, 1, 1}}
+
+#define KERNEL_SET(name, dim, v_dim, wide, ...) { \
+    .geometry = { \
+        .padded_dim = (dim), .block_rows = HOPPER_BLOCK_ROWS, .warp_rows = HOPPER_WARP_ROWS, \
+        .tile_keys = HOPPER_TILE_KEYS, .d_parts = 1, .pv_dtype = VEA_F32, __VA_ARGS__, \
+        .clock_slots = 3 * HOPPER_CONSUMERS(dim, wide) + 1, \
+        .clock_roles = HOPPER_CONSUMERS(dim, wide) == 3 ? "qk,qk,qk,softmax,softmax,softmax,pv,pv,pv,load" \
+                                                        : "qk,qk,softmax,softmax,pv,pv,load"}, \
+    .padded_v_dim = (v_dim), .threads = HOPPER_THREADS(dim, wide), .shared_bytes = HOPPER_SHARED_BYTES, \
+    .images = {&name##_image, &name##_image, &name##_image}, \
+    .entries = {"vea_" #name "_" #dim, "vea_" #name "_" #dim "_clocks", "vea_" #name "_" #dim "_capture"}}
+
+#define KERNEL_SETS(name, ...) { \
+    KERNEL_SET(name, 64, 64, __VA_ARGS__), KERNEL_SET(name, 128, 128, __VA_ARGS__), \
+    KERNEL_SET(name, 192, 128, __VA_ARGS__), KERNEL_SET(name, 256, 256, __VA_ARGS__)}
+// clang-format on
+
+static const vea_kernel_set int8_sets[] = KERNEL_SETS(hopper, false, INT8_GROUPS);
+static const vea_kernel_set wide_sets[] = KERNEL_SETS(hopper_qk16, true, WIDE_GROUPS);
+
+enum {
+    EVERY_PROBLEM = VEA_FEATURE_WINDOW | VEA_FEATURE_MASK | VEA_FEATURE_BIAS | VEA_FEATURE_BLOCK_MASK |
+                    VEA_FEATURE_Q_LENS | VEA_FEATURE_PACKED | VEA_FEATURE_SOFTCAP | VEA_FEATURE_SINKS |
+                    VEA_FEATURE_V_DIM | VEA_FEATURE_Q_GRANULARITY | VEA_FEATURE_OUT_DTYPE |
+                    VEA_FEATURE_SPLITS | VEA_FEATURE_ONE_PASS
+};
+
+const vea_variant vea_hopper = {
+    VEA_DESCRIBE("hopper", "wgmma, FP32 partial sums; the fastest, and right on the hard cases", "hopper",
+                 256, EVERY_PROBLEM | VEA_FEATURE_BALANCE | VEA_FEATURE_ROTATE | VEA_FEATURE_SMOOTH_Q, 1,
+                 .v_range = 448, .q_clip = 1, .k_clip = 1, .smooth_k = true, .granularity = VEA_PER_THREAD),
+    .arithmetic = &vea_hopper_arithmetic,
+    .launcher = launch_persistent,
+    .sets = int8_sets,
+    .architectures = architectures,
+    .bits_checked = true,
+    .codes_q = true,
+    .starts_early = true,
+};
+
+const vea_variant vea_hopper_qk16 = {
+    VEA_DESCRIBE("hopper_qk16", "hopper with 16-bit Q and K; the most accurate", "hopper_qk16", 256,
+                 EVERY_PROBLEM | VEA_FEATURE_WIDE_QK, VEA_SPLITS_AUTO, .v_range = 448, .q_clip = 1,
+                 .k_clip = 1, .smooth_k = true, .granularity = VEA_PER_BLOCK),
+    .arithmetic = &vea_hopper_arithmetic,
+    .launcher = launch_persistent,
+    .sets = wide_sets,
+    .architectures = architectures,
+    .bits_checked = true,
+    .starts_early = true,
+};

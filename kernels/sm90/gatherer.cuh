@@ -1,0 +1,117 @@
+// The warp that fetches a job's Q and its scales.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "sm90/dispatcher.cuh"
+
+namespace vea::hopper {
+
+__device__ __forceinline__ void fetch_float(float &target, const float *source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)), "l"(source)
+                 : "memory");
+}
+
+template <typename S>
+__device__ __forceinline__ void gather_v_scales(typename Shared<S>::Job &job, const vea_launch &launch) {
+    const int64_t first =
+        int64_t{job.place.sequence.index * launch.kv_heads + job.place.kv_head} * launch.v_dim;
+#pragma unroll 2
+    for (int channel = lane(); channel < S::V_DIM; channel += 32) {
+        const int64_t at = first + min(channel, launch.v_dim - 1);
+        fetch_float(job.v_scale[channel], launch.v_scale + at);
+        if (launch.v_mean)
+            fetch_float(job.v_mean[channel], launch.v_mean + at);
+        else
+            job.v_mean[channel] = Epilogue::NO_MEAN;
+    }
+}
+
+// A lane takes the two rows of one quad of each consumer. A group's span and ways are powers of two.
+template <typename S>
+__device__ __forceinline__ void gather_q_scales(typename Shared<S>::Job &job, const vea_launch &launch,
+                                                const hopper_plan &plan) {
+    const vea_sequence &sequence = job.place.sequence;
+    const vea_row_scales &scales = launch.q_scale;
+    const int span_bits = __ffs(scales.span) - 1;
+    const int first =
+        (sequence.first_row >> span_bits) + (launch.mask.cu_seqlens_q && span_bits ? sequence.index : 0);
+#pragma unroll 1
+    for (int consumer = 0; consumer < S::CONSUMERS; consumer++) {
+        const BlockPlace &block = job.place.blocks[consumer];
+#pragma unroll
+        for (int s = 0; s < 2; s++) {
+            const RowPlace own(plan, first_row_of(4 * lane()) + 8 * s);
+            const int row = block.first_row + own.row,
+                      flat_head = sequence.batch * launch.heads + block.head + own.head;
+            float &scale = s ? job.q_scale[consumer][lane()].y : job.q_scale[consumer][lane()].x;
+            if (scales.data && own.row < block.rows)
+                fetch_float(scale, scales.data + int64_t{flat_head} * scales.count +
+                                       (first + (row >> span_bits)) * scales.ways +
+                                       (row & (scales.ways - 1)));
+            else
+                scale = 1;
+        }
+    }
+}
+
+// Q's rows come in boxes of 128 bytes, or of 64 where they are codes that do not fill those.
+template <typename S, typename Visit>
+__device__ __forceinline__ void for_each_q_box(const Place<S::CONSUMERS> &place, const BlockPlace &block,
+                                               const vea_launch &launch, const hopper_plan &plan,
+                                               Visit visit) {
+    const int channels = launch.q ? S::WIDTH : HOPPER_BOX_CHANNELS;
+    for (int box = 0; box * channels < S::DIM; box++)
+        visit(Box{plan.q, box * channels, place.sequence.first_row + block.first_row, block.head,
+                  place.sequence.batch},
+              box * BLOCK_ROWS * (launch.q ? S::WIDTH : 128));
+}
+
+template <typename S>
+__device__ __forceinline__ void fetch_queries(Shared<S> &shared, Cursor<JOB_SLOTS> job_at,
+                                              const vea_launch &launch, const hopper_plan &plan) {
+    const auto &place = shared.jobs[job_at.slot].place;
+    const auto at = q_cursor<S>(launch, job_at);
+#pragma unroll 1
+    for (int consumer = 0; consumer < S::CONSUMERS; consumer++) {
+        const BlockPlace &block = place.blocks[consumer];
+        Barrier &full = shared.q_rings[consumer].full[at.slot];
+        shared.q_rings[consumer].wait_empty(at);
+        if (lane() == 0) {
+            if (block.rows > 0) {
+                expect_bytes(full, plan.q_box_rows * plan.block_heads * S::DIM * (launch.q ? 1 : 2));
+                for_each_q_box<S>(place, block, launch, plan, [&](const Box &box, int offset) {
+                    box.fetch_for_last_time(reinterpret_cast<char *>(shared.q[consumer][at.slot]) + offset,
+                                            full);
+                });
+            }
+            full.arrive();
+        }
+        __syncwarp();
+    }
+}
+
+template <typename S>
+__device__ void gather(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
+    bool first = true;
+    follow_jobs(shared, [&](Cursor<JOB_SLOTS> at) {
+        auto &job = shared.jobs[at.slot];
+        // Where Q must wait for the last job to end, it does so in the L2, and the scales go first.
+        const bool q_waits = !first && (codes_q<S>(launch) ? !S::CODES_APART : S::Q_SLOTS == 1);
+        if (!q_waits)
+            fetch_queries(shared, at, launch, plan);
+        else if (lane() < S::CONSUMERS && job.place.blocks[lane()].rows > 0)
+            for_each_q_box<S>(job.place, job.place.blocks[lane()], launch, plan,
+                              [](const Box &box, int) { box.prefetch(); });
+        shared.quantized[at.slot].wait(at.lap);
+        if (!codes_q<S>(launch))
+            gather_q_scales<S>(job, launch, plan);
+        gather_v_scales<S>(job, launch);
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        shared.job_ring.full[at.slot].arrive();
+        if (q_waits)
+            fetch_queries(shared, at, launch, plan);
+        first = false;
+    });
+}
+
+} // namespace vea::hopper

@@ -1,0 +1,94 @@
+// The Hopper kernel: one persistent thread block on each SM, whose warps keep one role each.
+//
+//                 +--> gatherer --Q, scales--> +-- consumer --+
+//   dispatcher ---+                            +-- consumer --+--> out
+//                 +--> loader -------K, V----> +-- consumer --+
+#pragma once
+
+#include "common/chain.cuh"
+#include "sm90/consumer.cuh"
+#include "sm90/gatherer.cuh"
+#include "sm90/loader.cuh"
+
+namespace vea::hopper {
+
+enum Warp { DISPATCHER, LOADER, GATHERER, CLERK, FIRST_CONSUMER };
+
+template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_plan &plan) {
+    constexpr int CONSUMER_THREADS = 128 * S::CONSUMERS;
+    constexpr uint32_t ONES = 0x38383838;
+    constexpr int ONES_WORDS = 8 * TILE_KEYS / 4;
+    if (threadIdx.x == 0) {
+        shared.stage_ring.init(32, CONSUMER_THREADS);
+        shared.job_ring.init(32, CONSUMER_THREADS + (S::BUILD == Build::PLAIN ? 64 : 96));
+        for (auto &ring : shared.q_rings)
+            ring.init(1, 128);
+        for (int slot = 0; slot < JOB_SLOTS; slot++)
+            shared.placed[slot].init(32), shared.quantized[slot].init(32), shared.nearly_sent[slot].init(32);
+        for (Barrier &barrier : shared.filed)
+            barrier.init(32);
+        shared.k_free.init(CONSUMER_THREADS);
+    }
+    if (threadIdx.x == 32) {
+        prefetch_map(plan.q);
+        prefetch_map(plan.k);
+        prefetch_map(plan.v);
+        if (plan.plain_output)
+            prefetch_map(plan.out);
+    }
+    for (int word = threadIdx.x; word < S::STAGES * ONES_WORDS; word += S::THREADS)
+        reinterpret_cast<uint32_t *>(shared.v[word / ONES_WORDS].bytes[S::V_DIM])[word % ONES_WORDS] = ONES;
+    if (threadIdx.x < S::STAGES * S::CONSUMERS)
+        shared.v_changes[threadIdx.x / S::CONSUMERS][threadIdx.x % S::CONSUMERS] = {1, 1};
+    show_to_async_proxy();
+    __syncthreads();
+}
+
+template <typename S> __device__ void attend(const vea_launch &launch, const hopper_plan &plan) {
+    constexpr int CONSUMER_REGISTERS = S::CONSUMERS == 3 ? 160 : 232;
+    constexpr int PRODUCER_REGISTERS = S::CONSUMERS == 3 ? 32 : 40;
+    static_assert(sizeof(Shared<S>) <= HOPPER_SHARED_BYTES);
+    static_assert(128 * (S::CONSUMERS * CONSUMER_REGISTERS + PRODUCER_REGISTERS) <= 65536);
+    extern __shared__ __align__(1024) char memory[];
+    Shared<S> &shared = *reinterpret_cast<Shared<S> *>(memory);
+    let_next_kernel_start();
+    prepare(shared, plan);
+    if (!launch.progress.has_q)
+        wait_for_last_kernel();
+
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp >= FIRST_CONSUMER) {
+        grow_registers<CONSUMER_REGISTERS>();
+        consume(shared, launch, plan, warp / 4 - 1);
+    } else {
+        shrink_registers<PRODUCER_REGISTERS>();
+        if (warp == DISPATCHER)
+            dispatch(shared, launch, plan);
+        else if (warp == LOADER)
+            load_tiles(shared, launch, plan);
+        else if (warp == GATHERER)
+            gather(shared, launch, plan);
+        else if (warp == CLERK && S::BUILD != Build::PLAIN)
+            file_clocks(shared, launch);
+    }
+}
+
+} // namespace vea::hopper
+
+#define HOPPER_KERNEL(name, dim, v_dim, wide, build) \
+    extern "C" __global__ __launch_bounds__(HOPPER_THREADS(dim, wide), 1) void name( \
+        const __grid_constant__ vea_launch launch, const __grid_constant__ hopper_plan plan) { \
+        vea::hopper::attend<vea::hopper::Shape<dim, v_dim, wide, vea::Build::build>>(launch, plan); \
+    }
+
+// vea.kernel compiles a copy of this kernel one build at a time, and names it by VEA_BUILD.
+#define HOPPER_PLAIN(name, ...) HOPPER_KERNEL(name, __VA_ARGS__, PLAIN)
+#define HOPPER_CLOCKS(name, ...) HOPPER_KERNEL(name##_clocks, __VA_ARGS__, CLOCKS)
+#define HOPPER_CAPTURE(name, ...) HOPPER_KERNEL(name##_capture, __VA_ARGS__, CAPTURE)
+#ifdef VEA_BUILD
+#define HOPPER_PASTE(build) HOPPER_##build
+#define HOPPER_OF(build) HOPPER_PASTE(build)
+#define HOPPER_BUILDS HOPPER_OF(VEA_BUILD)
+#else
+#define HOPPER_BUILDS(...) HOPPER_PLAIN(__VA_ARGS__) HOPPER_CLOCKS(__VA_ARGS__) HOPPER_CAPTURE(__VA_ARGS__)
+#endif

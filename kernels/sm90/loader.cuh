@@ -1,0 +1,147 @@
+// The warp that fetches K and V tiles, and the one that stores clocks.
+#pragma once
+
+#include "sm90/dispatcher.cuh"
+
+namespace vea::hopper {
+
+constexpr int LATE_STEPS = 2; // with those in the ring, time enough to place the next job and fetch its Q
+
+// Consumers that skip different tiles are better left to drift apart.
+template <typename S>
+__device__ __forceinline__ Step step_for(const vea_launch &launch, const Place<S::CONSUMERS> &place,
+                                         int tile) {
+    constexpr uint32_t EVERY = S::CONSUMERS == 3 ? 0x15 : 0x5;
+    Step step{{1, 1, 1, 1}, tile, kinds_at(launch, place, tile)};
+    if (!launch.tile_map.kinds || ((step.kinds | step.kinds >> 1) & EVERY) == EVERY)
+        step.kinds |= Step::IN_TURNS;
+    const int ways = launch.k_scale.ways;
+    const int64_t at =
+        int64_t{place.sequence.batch * launch.kv_heads + place.kv_head} * launch.k_scale.count +
+        (vea_first_piece(&launch.mask, place.sequence.index, place.sequence.first_key, TILE_KEYS) + tile) *
+            ways;
+#pragma unroll
+    for (int way = 0; way < (S::WIDE ? 1 : 4); way++)
+        if (launch.k_scale.data)
+            step.k_scale[way] = launch.k_scale.data[at + (way & (ways - 1))];
+    return step;
+}
+
+// It is NaN where one of K's scales is, for P cannot carry that.
+template <int Consumers>
+__device__ __forceinline__ float v_scale_for(const vea_launch &launch, const Place<Consumers> &place,
+                                             const Step &step) {
+    const vea_sequence &sequence = place.sequence;
+    float scale = *vea_v_tile_scale_at(
+        &launch, sequence.batch * launch.kv_heads + place.kv_head,
+        vea_first_piece(&launch.mask, sequence.index, sequence.first_key, TILE_KEYS) + step.tile);
+#pragma unroll
+    for (const float k_scale : step.k_scale)
+        scale = __fmaf_rn(k_scale, 0, scale);
+    return scale;
+}
+
+template <typename S>
+__device__ __forceinline__ void load_tile(Shared<S> &shared, Cursor<S::STAGES> at,
+                                          const Place<S::CONSUMERS> &place, Step step,
+                                          const vea_launch &launch, const hopper_plan &plan) {
+    const vea_sequence &sequence = place.sequence;
+    int64_t *stamps = shared.stamps[at.slot][S::CONSUMERS];
+    Barrier &full = shared.stage_ring.full[at.slot];
+    const auto fetch_k = [&] {
+        for (int panel = 0; panel < S::PANELS; panel++)
+            Box{plan.k, panel * S::DIM / S::PANELS, sequence.first_key + step.tile * TILE_KEYS, place.kv_head,
+                sequence.batch}
+                .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][panel], full);
+    };
+    if (S::BUILD != Build::PLAIN)
+        stamps[0] = clock64();
+    expect_bytes(full, TILE_KEYS * (S::ROW_BYTES + S::V_DIM));
+    if (S::K_SLOTS > 1)
+        fetch_k();
+    const int piece =
+        vea_first_piece(&launch.mask, sequence.index, sequence.first_key, TILE_KEYS) + step.tile;
+    Box{plan.v, piece * TILE_KEYS, 0, place.kv_head, sequence.batch}.fetch(&shared.v[at.slot], full);
+    if (S::K_SLOTS == 1) {
+        shared.k_free.wait(at.slot ^ 1);
+        fetch_k();
+    }
+    if (S::BUILD != Build::PLAIN)
+        stamps[1] = clock64();
+    shared.steps[at.slot] = step;
+}
+
+// A lane follows each consumer that visits the tile, which saves those their registers.
+template <typename S>
+__device__ __forceinline__ void change_v_units(Shared<S> &shared, int slot, Place<S::CONSUMERS> &place,
+                                               float tile_scale) {
+    if (lane() < S::CONSUMERS && Step::kind(shared.steps[slot].kinds, lane())) {
+        vea_v_unit &unit = place.blocks[lane()].v_unit;
+        const float factor = vea_follow_v_unit(&unit, tile_scale);
+        shared.v_changes[slot][lane()] = {factor, unit.size};
+    }
+}
+
+// Each lane looks up one of 32 tiles, and sends it off when its turn comes.
+template <typename S>
+__device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
+    Cursor<S::STAGES> at;
+    follow_jobs(shared, [&](Cursor<JOB_SLOTS> job_at) {
+        auto &place = shared.jobs[job_at.slot].place;
+        shared.quantized[job_at.slot].wait(job_at.lap);
+        if (launch.progress.counts)
+            show_global_to_async_proxy();
+        int early_steps = place.steps - LATE_STEPS;
+        if (early_steps <= 0)
+            shared.nearly_sent[job_at.slot].arrive();
+#pragma unroll 1
+        for (int first = place.tiles.from; first < place.tiles.to; first += 32) {
+            const bool exists = first + lane() < place.tiles.to;
+            const Step step = step_for<S>(launch, place, exists ? first + lane() : first);
+            const float v_scale = launch.v_tile_scale ? v_scale_for(launch, place, step) : 1;
+#pragma unroll 1
+            for (uint32_t left = __ballot_sync(ALL_LANES, exists && step.kinds); left;
+                 left &= left - 1, at.advance()) {
+                (S::BUILD == Build::PLAIN ? shared.stage_ring.empty : shared.filed)[at.slot].wait(at.lap ^ 1);
+                if (lane() == __ffs(left) - 1)
+                    load_tile(shared, at, place, step, launch, plan);
+                __syncwarp();
+                if (launch.v_tile_scale)
+                    change_v_units(shared, at.slot, place, __shfl_sync(ALL_LANES, v_scale, __ffs(left) - 1));
+                shared.stage_ring.full[at.slot].arrive();
+                if (--early_steps == 0)
+                    shared.nearly_sent[job_at.slot].arrive();
+            }
+        }
+    });
+}
+
+// The consumers have no registers to spare for addresses, so they leave their stamps in shared memory. Each
+// of a job's blocks gets the spans of all of them, and a lane stores one span for one block.
+template <typename S> __device__ void file_clocks(Shared<S> &shared, const vea_launch &launch) {
+    constexpr int CONSUMERS = S::CONSUMERS, SLOTS = END_STAMP * CONSUMERS + 1;
+    static_assert(SLOTS * CONSUMERS <= 32);
+    const int slot = lane() % SLOTS, block = min(lane() / SLOTS, CONSUMERS - 1);
+    const bool of_loader = slot == SLOTS - 1;
+    const int who = of_loader ? CONSUMERS : slot % CONSUMERS, stamp = of_loader ? 0 : slot / CONSUMERS;
+    Cursor<S::STAGES> at;
+    follow_jobs(shared, [&](Cursor<JOB_SLOTS> job_at) {
+        const auto &place = shared.jobs[job_at.slot].place;
+        const vea_sequence &sequence = place.sequence;
+        const Recorder<S::BUILD> record{
+            launch, sequence.batch, place.blocks[block].head,
+            vea_first_piece(&launch.mask, sequence.index, sequence.first_row, BLOCK_ROWS) +
+                place.blocks[block].first_row / BLOCK_ROWS};
+        for (int step = 0; step < place.steps; step++, at.advance()) {
+            shared.stage_ring.empty[at.slot].wait(at.lap);
+            const int64_t *stamps = &shared.stamps[at.slot][who][stamp];
+            const uint32_t kinds = shared.steps[at.slot].kinds;
+            if (lane() < SLOTS * CONSUMERS && Step::kind(kinds, block) &&
+                (of_loader || Step::kind(kinds, who)))
+                record.track(slot, true).store(shared.steps[at.slot].tile, stamps[0], stamps[1]);
+            shared.filed[at.slot].arrive();
+        }
+    });
+}
+
+} // namespace vea::hopper
