@@ -119,7 +119,7 @@ vea_status vea_inputs_sizes(const vea_inputs *inputs, vea_sizes *sizes) {
     VEA_TRY(vea_check_typed("q", q, is_wide ? q->dtype : VEA_I8));
     VEA_TRY(vea_check_typed("k", &inputs->k, q->dtype));
     VEA_TRY(vea_check_typed("v", &inputs->v, VEA_E4M3));
-    const vea_problem common = {sizeof common, *q, inputs->k, inputs->v, inputs->layout, inputs->pattern};
+    const vea_problem common = {*q, inputs->k, inputs->v, inputs->layout, inputs->pattern};
     VEA_TRY(check_attention(&common, inputs->v_packed, sizes));
     VEA_TRY(vea_check_typed("k_scale", &inputs->k_scale, VEA_F32));
     if (inputs->v_packed && vea_given(&inputs->pattern->cu_seqlens_k))

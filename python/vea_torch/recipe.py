@@ -1,7 +1,19 @@
 """Recipes: arithmetics with no kernel. The core knows the formats and what contradicts what."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int32, c_uint32, c_uint64, c_void_p, pointer
+from ctypes import (
+    POINTER,
+    Structure,
+    byref,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_int32,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    pointer,
+)
 from typing import Any
 
 import torch
@@ -23,7 +35,7 @@ MAX_EXP_TERMS, NEVER_FLUSH, LARGEST_SIZE, LARGEST_SEED = 32, -1, 2**30, 2**53
 FIELDS_OF_BASE = 'return require("vea.base.json").object(vea.describe_recipe(given).fields)'
 
 
-class _Rounding(ctypes.Structure):
+class _Rounding(Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("format", "scale", "rounding")),
         *((f"has_{name}", c_bool) for name in (*PAIRS, "seed")),
@@ -33,7 +45,7 @@ class _Rounding(ctypes.Structure):
     )
 
 
-class _Recipe(ctypes.Structure):
+class _Recipe(Structure):
     _fields_ = (
         *((name, POINTER(_Rounding)) for name in STAGES),
         *((name, c_bool) for name in (*SWITCHES, "tile_maximum", "rounded_denominator", "linear_exp")),
@@ -42,7 +54,7 @@ class _Recipe(ctypes.Structure):
     )
 
 
-class _Options(ctypes.Structure):
+class _Options(Structure):
     _fields_ = (
         ("device", abi.Device),
         ("capture", c_uint32),

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import abi, library, plain, program
+from . import library, plain, program
 from .backends import Backend
 from .errors import UnsupportedError
 from .problem import DEFAULT_BLOCK_SIZE, Pattern, Problem, Request, Result

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import vea_torch
 from support import PACKAGE, ROOT
 from vea_torch import abi, library
@@ -55,9 +54,7 @@ def test_installs_with_pip_and_finds_the_library(tmp_path):
     assert shown.stdout.split() == [str(site / "vea_torch/__init__.py"), *vea_torch.variants()]
 
 
-@pytest.mark.parametrize(
-    ("source", "shown"), [("int vea_version(void) { return 200; }", "0.2.0")]
-)
+@pytest.mark.parametrize(("source", "shown"), [("int vea_version(void) { return 200; }", "0.2.0")])
 def test_refuses_an_older_library(source, shown, tmp_path, monkeypatch):
     subprocess.run(
         ["cc", "-shared", "-xc", "-", "-o", tmp_path / "old.so"], input=source.encode(), check=True

@@ -110,22 +110,33 @@ describe("vea.kernel", function()
             print(pcall(vea.kernel, "two.cu"))
             local compile = require "vea.user_kernels.compile"
             local kernel = compile.registered[name]
-            for _, version in ipairs { 1, 99 } do
-                kernel.fields.contract_version = version
-                print(pcall(compile.register, kernel))
-            end
-            kernel.like, kernel.fields.contract_version = "reference", 2
+            local version = kernel.fields.contract_version
+            kernel.fields.contract_version = 2
+            print(pcall(compile.register, kernel))
+            kernel.like, kernel.fields.contract_version = "reference", version
             print(pcall(compile.register, kernel))]]
         )
         local wanted = {
             "'k' does not take softcap",
             "no CPU model",
             "k has 2 parameters",
-            "needs version 2 of the contract",
-            "is for version 99 of the contract",
+            "was compiled for version 2 of the contract",
             "states window, which 'reference' lacks",
         }
         assert.matches(table.concat(wanted, "[^\n]*\nfalse[^\n]*"), result.stdout, 1, false, result.stderr)
+    end)
+
+    it("takes what the manual of 0.2 shows, and else names the upgrade step", function()
+        local folder, run = workplace()
+        local source = [[
+            #include "contract.h"
+            extern "C" __global__ void k(const __grid_constant__ vea_launch launch) { *launch.lse = %s; }]]
+        local shown = "vea_visible_keys(launch.mask, launch.q_len, vea_key_count(&launch, 0), 0)"
+        files.write_atomic(folder .. "/shown.cu", source:format(shown))
+        files.write_atomic(folder .. "/old.cu", source:format("launch.sight.left"))
+        local result = run("-e", 'print(vea.kernel "shown.cu") vea.kernel "old.cu"')
+        assert.matches("shown", result.stdout)
+        assert.matches("old.cu does not compile.*`sight` is now `mask`", result.stderr)
     end)
 
     it("scales V by the quantizer's tiles for a kernel whose own are shorter", function()

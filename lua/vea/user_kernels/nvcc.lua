@@ -11,6 +11,23 @@ local resources = require "vea.base.resources"
 
 local M = {}
 
+-- What nvcc's errors name when a kernel was written for the headers of vea 0.2.
+local OLD_NAMES = { "sight", "sees_a_key", "prototype", "hopper/", "vea_mask", "common/%S+: No such file" }
+local UPGRADE_STEP = [[
+If it was written for vea 0.2, follow "Upgrading" in CHANGELOG.md: `sight` is now `mask`, and `launch.mask` is
+`launch.causal` where it is read as a number. Copy hopper again, with `vea new NAME --like hopper`.]]
+
+---@param log string
+---@return string
+local function with_upgrade_step(log)
+    for _, name in ipairs(OLD_NAMES) do
+        if log:find(name) then
+            return log .. "\n" .. UPGRADE_STEP
+        end
+    end
+    return log
+end
+
 --- In the order of vea_build.
 local BUILDS = { "PLAIN", "CLOCKS", "CAPTURE" }
 
@@ -114,7 +131,7 @@ local function relay_messages(folder, path)
     for index, build in ipairs(BUILDS) do
         if not paths.exists(("%s/%s.out"):format(folder, build)) then
             local which = index > 1 and (" in its %s build"):format(build:lower()) or ""
-            errors.raise("%s does not compile%s:\n%s", path, which, log(build))
+            errors.raise("%s does not compile%s:\n%s", path, which, with_upgrade_step(log(build)))
         end
     end
     if log(BUILDS[1]) ~= "" then
