@@ -19,11 +19,11 @@ typedef struct shared_job {
 
 typedef struct block_state {
     const shared_job *job;
-    vea_walk a, b;
+    vea_iterator a, b;
     /* Its scores are first the deviations of the logits. Its `out` sums the variances of a's terms, and its
      * `total` those of a's weights. */
-    vea_walk noise;
-    double top_tolerances[VEA_WALK_ROWS];
+    vea_iterator noise;
+    double top_tolerances[VEA_ITERATOR_ROWS];
 } block_state;
 
 static bool has_qk_noise(const vea_agreement *agreement) {
@@ -34,9 +34,10 @@ static bool has_qk_noise(const vea_agreement *agreement) {
 static double nats_apart(const block_state *block, int32_t row, double a, double b) {
     if (a == -INFINITY)
         return 0;
-    const double a_offset = vea_walk_offset(&block->a, row), b_offset = vea_walk_offset(&block->b, row);
+    const double a_offset = vea_iterator_offset(&block->a, row),
+                 b_offset = vea_iterator_offset(&block->b, row);
     const double inside =
-        fabs(VEA_WALK_ROW(&block->a, offset, row)) + fabs(VEA_WALK_ROW(&block->b, offset, row));
+        fabs(VEA_ITERATOR_ROW(&block->a, offset, row)) + fabs(VEA_ITERATOR_ROW(&block->b, offset, row));
     return fabs(a + a_offset - b - b_offset) + fp32_error * (fabs(a) + fabs(b) + inside);
 }
 
@@ -49,13 +50,13 @@ static double variance(double value, double noise) {
     return value * value * noise * noise;
 }
 
-/* The walk holds the squares of Q, so one product sums the variances of q.k's terms. The part that Q's floor
- * adds waits in `biases`, which this walk does not use. */
+/* The iterator holds the squares of Q, so one product sums the variances of q.k's terms. The part that Q's
+ * floor adds waits in `biases`, which this iterator does not use. */
 static void find_logit_noise(block_state *block) {
     const shared_job *job = block->job;
-    vea_walk *noise = &block->noise;
+    vea_iterator *noise = &block->noise;
     const int32_t channels = job->a->sizes.head_dim;
-    vea_walk_load_keys(noise);
+    vea_iterator_load_keys(noise);
     for (int32_t key = 0; key < noise->keys; key++) {
         double *k = noise->tile + key * noise->tile_stride, length = 0;
         for (int32_t channel = 0; channel < channels; channel++) {
@@ -63,95 +64,97 @@ static void find_logit_noise(block_state *block) {
             k[channel] = 2 * variance(k[channel], job->agreement->qk_noise) + job->k_floor;
         }
         for (int32_t row = 0; row < noise->rows; row++)
-            VEA_WALK_ROW(noise, biases[key], row) = length * job->q_floor;
+            VEA_ITERATOR_ROW(noise, biases[key], row) = length * job->q_floor;
     }
-    vea_walk_multiply(noise);
+    vea_iterator_multiply(noise);
     for (int32_t key = 0; key < noise->keys; key++) {
         for (int32_t row = 0; row < noise->rows; row++) {
-            double *score = &VEA_WALK_ROW(noise, scores[key], row);
-            *score = sqrt(*score + VEA_WALK_ROW(noise, biases[key], row)) * job->a->mask.scale;
+            double *score = &VEA_ITERATOR_ROW(noise, scores[key], row);
+            *score = sqrt(*score + VEA_ITERATOR_ROW(noise, biases[key], row)) * job->a->mask.scale;
         }
     }
 }
 
 static double logit_noise(const block_state *block, int32_t row, int32_t key) {
-    return has_qk_noise(block->job->agreement) ? VEA_WALK_ROW(&block->noise, scores[key], row) : 0;
+    return has_qk_noise(block->job->agreement) ? VEA_ITERATOR_ROW(&block->noise, scores[key], row) : 0;
 }
 
 static void record_logits(block_state *block, int32_t step) {
     const vea_agreement *agreement = block->job->agreement;
     const vea_range steps = agreement->tolerances.steps;
-    const vea_walk *a = &block->a;
+    const vea_iterator *a = &block->a;
     for (int32_t row = 0; step < steps.to && row < a->rows; row++) {
         const int64_t first = (a->first_row + row - a->head->rows.from) * agreement->logits.stride[0] +
                               (int64_t)(step - steps.from) * a->tile_keys;
         for (int32_t key = 0; key < a->keys; key++) {
-            const double logit = VEA_WALK_ROW(a, scores[key], row);
+            const double logit = VEA_ITERATOR_ROW(a, scores[key], row);
             if (logit == -INFINITY)
                 continue;
             const double tolerance =
-                nats_apart(block, row, logit, VEA_WALK_ROW(&block->b, scores[key], row)) +
+                nats_apart(block, row, logit, VEA_ITERATOR_ROW(&block->b, scores[key], row)) +
                 deviations * logit_noise(block, row, key);
             block->top_tolerances[row] = fmax(block->top_tolerances[row], tolerance);
             if (agreement->with_logits && step >= steps.from) {
-                ((double *)agreement->logits.data)[first + key] = logit + vea_walk_offset(a, row);
+                ((double *)agreement->logits.data)[first + key] = logit + vea_iterator_offset(a, row);
                 ((double *)agreement->logit_tolerances.data)[first + key] = tolerance;
                 ((double *)agreement->firm.data)[first + key] =
-                    a->panels[row / VEA_PANEL_ROWS].is_full ||
-                    VEA_WALK_ROW(a, biases[key], row) > VEA_FAINT_BIAS;
+                    a->subtiles[row / VEA_SUBTILE_ROWS].is_full ||
+                    VEA_ITERATOR_ROW(a, biases[key], row) > VEA_FAINT_BIAS;
             }
         }
     }
 }
 
-static void attend(vea_walk *walk, const double *values) {
-    vea_walk_weigh(walk);
-    vea_walk_add_weights(walk);
-    vea_walk_add_values(walk, values);
+static void attend(vea_iterator *iterator, const double *values) {
+    vea_iterator_weigh(iterator);
+    vea_iterator_add_weights(iterator);
+    vea_iterator_add_values(iterator, values);
 }
 
 static void add_variances(block_state *block) {
     const double pv_noise = block->job->agreement->pv_noise;
-    const vea_walk *a = &block->a;
-    vea_walk *noise = &block->noise;
+    const vea_iterator *a = &block->a;
+    vea_iterator *noise = &block->noise;
     for (int32_t row = 0; row < a->rows; row++) {
-        square(&VEA_WALK_ROW(a, keep, row), 1, &VEA_WALK_ROW(noise, keep, row));
+        square(&VEA_ITERATOR_ROW(a, rescale, row), 1, &VEA_ITERATOR_ROW(noise, rescale, row));
         for (int32_t key = 0; key < a->keys; key++) {
             /* A logit that is off by three deviations changes its weight by more than three times one. */
             const double nats = logit_noise(block, row, key),
                          share = nats > 0 ? expm1(fmin(3 * nats, 30)) / 3 : 0;
-            const double weight = VEA_WALK_ROW(a, scores[key], row);
-            VEA_WALK_ROW(noise, scores[key], row) = weight * weight * (pv_noise * pv_noise + share * share);
+            const double weight = VEA_ITERATOR_ROW(a, scores[key], row);
+            VEA_ITERATOR_ROW(noise, scores[key], row) =
+                weight * weight * (pv_noise * pv_noise + share * share);
         }
     }
     square(a->tile, a->keys * a->tile_stride, noise->tile);
-    vea_walk_add_weights(noise);
-    vea_walk_add_values(noise, noise->tile);
+    vea_iterator_add_weights(noise);
+    vea_iterator_add_values(noise, noise->tile);
 }
 
 static void advance(void *state, int32_t step) {
     block_state *block = state;
-    vea_walk *a = &block->a, *b = &block->b;
-    if (!vea_walk_enter_tile(a, step) || !vea_walk_enter_tile(b, step) ||
-        !vea_walk_enter_tile(&block->noise, step))
+    vea_iterator *a = &block->a, *b = &block->b;
+    if (!vea_iterator_enter_tile(a, step) || !vea_iterator_enter_tile(b, step) ||
+        !vea_iterator_enter_tile(&block->noise, step))
         return;
-    vea_walk_score(a);
-    vea_walk_score(b);
+    vea_iterator_score(a);
+    vea_iterator_score(b);
     if (has_qk_noise(block->job->agreement))
         find_logit_noise(block);
     record_logits(block, step);
-    vea_walk_load_values(a, VEA_SOURCE_TRUE);
+    vea_iterator_load_values(a, VEA_SOURCE_TRUE);
     attend(a, a->tile);
     attend(b, a->tile);
     add_variances(block);
 }
 
 /* The share of a row that its sink leaves, at the end. */
-static double kept_by(const vea_walk *walk, int32_t row, bool is_last) {
-    double kept = 1;
+static double share_of_keys(const vea_iterator *iterator, int32_t row, bool is_last) {
+    double share = 1;
     if (is_last)
-        vea_lse_with_sink(&walk->head->mask, 0, vea_walk_lse(walk, row) + vea_walk_offset(walk, row), &kept);
-    return kept;
+        vea_lse_with_sink(&iterator->head->mask, 0,
+                          vea_iterator_lse(iterator, row) + vea_iterator_offset(iterator, row), &share);
+    return share;
 }
 
 /* `lse_noise` is what noise in the logits may do to the denominator. */
@@ -161,17 +164,18 @@ static void record_row(const block_state *block, int32_t row, bool is_last, doub
     const vea_sequence *sequence = &block->a.mask.sequence;
     const int32_t channels = block->a.head->sizes.v_dim;
     const double pv_noise = block->job->agreement->pv_noise, pv_error = block->job->agreement->pv_error;
-    const double kept = kept_by(&block->a, row, is_last), other_kept = kept_by(&block->b, row, is_last);
+    const double share = share_of_keys(&block->a, row, is_last),
+                 other_share = share_of_keys(&block->b, row, is_last);
     double mean_square = 0;
     for (int32_t channel = 0; channel < channels; channel++) {
-        const double spread =
-            kept * sqrt(VEA_WALK_ROW(&block->noise, out[channel], row)) / VEA_WALK_ROW(&block->a, total, row);
-        const double out = kept * vea_walk_out(&block->a, row, channel);
-        const double other = other_kept * vea_walk_out(&block->b, row, channel);
+        const double spread = share * sqrt(VEA_ITERATOR_ROW(&block->noise, out[channel], row)) /
+                              VEA_ITERATOR_ROW(&block->a, total, row);
+        const double out = share * vea_iterator_out(&block->a, row, channel);
+        const double other = other_share * vea_iterator_out(&block->b, row, channel);
         const double means = fabs(vea_channel_value(&a->v_mean, sequence, channel)) +
                              fabs(vea_channel_value(&b->v_mean, sequence, channel));
-        tolerance[channel] = fabs(out - other) + deviations * spread + (1 - kept) * lse_noise * fabs(out) +
-                             2 * pv_error * (fmax(fabs(out), fabs(other)) + kept * means);
+        tolerance[channel] = fabs(out - other) + deviations * spread + (1 - share) * lse_noise * fabs(out) +
+                             2 * pv_error * (fmax(fabs(out), fabs(other)) + share * means);
         mean_square += (spread * spread / (pv_noise * pv_noise) + out * out) / channels;
     }
     /* Values near zero have an absolute error. It is excused only while small beside the rest of the row. */
@@ -192,19 +196,19 @@ static void record(void *state, int64_t first, bool is_last) {
     const vea_history *history = &agreement->tolerances;
     for (int32_t row = 0; row < block->a.rows; row++) {
         double *lse = (double *)history->lse.data + first + row;
-        if (VEA_WALK_ROW(&block->a, seen, row) == 0) {
+        if (VEA_ITERATOR_ROW(&block->a, seen, row) == 0) {
             const float *sinks = block->a.head->mask.sinks;
             *lse = is_last && sinks && isfinite(*sinks) ? fp32_error * fabs((double)*sinks) : 0;
             continue;
         }
         const double lse_noise = !has_qk_noise(agreement)
                                      ? 0
-                                     : deviations * sqrt(VEA_WALK_ROW(&block->noise, total, row)) /
-                                           VEA_WALK_ROW(&block->a, total, row);
+                                     : deviations * sqrt(VEA_ITERATOR_ROW(&block->noise, total, row)) /
+                                           VEA_ITERATOR_ROW(&block->a, total, row);
         record_row(block, row, is_last, lse_noise,
                    (double *)history->out.data + (first + row) * history->out.stride[1]);
         /* A denominator may sum P as rounded. */
-        *lse = nats_apart(block, row, vea_walk_lse(&block->a, row), vea_walk_lse(&block->b, row)) +
+        *lse = nats_apart(block, row, vea_iterator_lse(&block->a, row), vea_iterator_lse(&block->b, row)) +
                2 * agreement->pv_error + lse_noise;
         ((double *)agreement->top_tolerances.data)[first + row] = block->top_tolerances[row];
     }
@@ -214,20 +218,20 @@ static void run_block(const void *context, int64_t task, void *scratch) {
     const shared_job *job = context;
     const vea_history *history = &job->agreement->tolerances;
     const int32_t keys = history->step_keys;
-    const size_t bytes = vea_walk_bytes(job->a, keys);
+    const size_t bytes = vea_iterator_bytes(job->a, keys);
     block_state block = {.job = job};
-    if (!vea_walk_start(&block.a, job->a, job->a->rows, task, keys, scratch))
+    if (!vea_iterator_start(&block.a, job->a, job->a->rows, task, keys, scratch))
         return;
-    vea_walk_start(&block.b, job->b, job->a->rows, task, keys, (char *)scratch + bytes);
-    vea_walk_start(&block.noise, job->a, job->a->rows, task, keys, (char *)scratch + 2 * bytes);
-    vea_walk_load_queries(&block.a, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
-    vea_walk_load_queries(&block.b, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
-    vea_walk_load_queries(&block.noise, VEA_SOURCE_TRUE, VEA_SOURCE_TRUE);
-    for (int32_t i = 0; i < block.noise.panel_count; i++) {
-        double *q = (double *)block.noise.panels[i].q;
-        square(q, (int64_t)job->a->sizes.head_dim * VEA_PANEL_ROWS, q);
+    vea_iterator_start(&block.b, job->b, job->a->rows, task, keys, (char *)scratch + bytes);
+    vea_iterator_start(&block.noise, job->a, job->a->rows, task, keys, (char *)scratch + 2 * bytes);
+    vea_iterator_load_queries(&block.a, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
+    vea_iterator_load_queries(&block.b, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
+    vea_iterator_load_queries(&block.noise, VEA_SOURCE_TRUE, VEA_SOURCE_TRUE);
+    for (int32_t i = 0; i < block.noise.subtile_count; i++) {
+        double *q = (double *)block.noise.subtiles[i].q;
+        square(q, (int64_t)job->a->sizes.head_dim * VEA_SUBTILE_ROWS, q);
     }
-    vea_history_walk(history, &block.a, (vea_history_steps){advance, record}, &block);
+    vea_history_iterator(history, &block.a, (vea_history_steps){advance, record}, &block);
 }
 
 /* The variance that qk_floor gives each element of Q or K. `row` has room for one. */
@@ -287,7 +291,7 @@ static vea_status with_both(const vea_head *second, void *context) {
     const vea_head *a = job->a;
     if (!have_one_band(a, second))
         return vea_fail(VEA_INVALID, "the two subjects have different sizes, key counts or masks");
-    /* Both walk through the same tiles, so another mask or bias is not allowed for. */
+    /* Both go through the same tiles, so another mask or bias is not allowed for. */
     vea_head b = *second;
     b.mask = a->mask;
     b.mask.scale = second->mask.scale;
@@ -296,8 +300,8 @@ static vea_status with_both(const vea_head *second, void *context) {
     if (job->agreement->qk_floor > 0)
         VEA_TRY(find_floors(job));
     VEA_TRY(make_results(job->agreement, a));
-    const vea_status status = vea_run_tasks(run_block, job, vea_walk_blocks(a, a->rows),
-                                            3 * vea_walk_bytes(a, job->agreement->tolerances.step_keys));
+    const vea_status status = vea_run_tasks(run_block, job, vea_iterator_blocks(a, a->rows),
+                                            3 * vea_iterator_bytes(a, job->agreement->tolerances.step_keys));
     job->b = NULL;
     return status;
 }

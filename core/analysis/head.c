@@ -3,11 +3,12 @@
 #include <string.h>
 
 #include "attention/plan.h"
-#include "attention/views.h"
 #include "cpu/rows.h"
+#include "cpu/tasks.h"
 #include "fail.h"
 #include "mask/pattern.h"
 #include "tensor/argument.h"
+#include "tensor/borrowed.h"
 
 static const vea_device host = {VEA_CPU, 0};
 

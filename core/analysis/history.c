@@ -28,11 +28,11 @@ void vea_history_release(vea_history *history) {
     vea_tensor_release(&history->lse);
 }
 
-void vea_history_walk(const vea_history *history, const vea_walk *walk, vea_history_steps steps,
-                      void *state) {
-    const int64_t rows = history->lse.shape[1], first = walk->first_row - walk->head->rows.from;
+void vea_history_iterator(const vea_history *history, const vea_iterator *iterator, vea_history_steps steps,
+                          void *state) {
+    const int64_t rows = history->lse.shape[1], first = iterator->first_row - iterator->head->rows.from;
     const vea_range wanted = history->steps;
-    for (int32_t step = 0; step < walk->tiles.to || step < wanted.to; step++) {
+    for (int32_t step = 0; step < iterator->tiles.to || step < wanted.to; step++) {
         steps.advance(state, step);
         if (step >= wanted.from && step < wanted.to)
             steps.record(state, (step - wanted.from) * rows + first, false);

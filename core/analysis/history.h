@@ -2,7 +2,7 @@
 #ifndef VEA_ANALYSIS_HISTORY_H
 #define VEA_ANALYSIS_HISTORY_H
 
-#include "analysis/walk.h"
+#include "analysis/iterator.h"
 
 /* Checks the request and makes the tensors. Padded queries keep an `out` of 0, and this `lse`. */
 vea_status vea_history_make(vea_history *history, const vea_head *head, double lse);
@@ -18,7 +18,9 @@ typedef struct vea_history_steps {
     void (*record)(void *state, int64_t first, bool is_last);
 } vea_history_steps;
 
-/* Takes a walk through all its keys, and records after each step that the history names and at the end. */
-void vea_history_walk(const vea_history *history, const vea_walk *walk, vea_history_steps steps, void *state);
+/* Takes an iterator through all its keys, and records after each step that the history names and at the end.
+ */
+void vea_history_iterator(const vea_history *history, const vea_iterator *iterator, vea_history_steps steps,
+                          void *state);
 
 #endif

@@ -6,19 +6,20 @@
 
 enum { CODES_PER_OCTAVE = 8, CODE_OF_ONE = 56, LARGEST_CODE = 126 };
 
-double vea_p_reference(const vea_walk_panel *panel, int32_t lane, const vea_p_rounding *rounding) {
-    return fmax(panel->tile_top[lane], panel->top[lane] - rounding->window * M_LN2);
+double vea_p_reference(const vea_iterator_subtile *subtile, int32_t lane, const vea_p_rounding *rounding) {
+    return fmax(subtile->tile_top[lane], subtile->top[lane] - rounding->window * M_LN2);
 }
 
 /* What turns a weight into P before its rounding. */
-static double p_factor(const vea_walk_panel *panel, int32_t lane, const vea_p_rounding *rounding) {
-    return exp(panel->top[lane] - vea_p_reference(panel, lane, rounding) + rounding->offset * M_LN2);
+static double p_factor(const vea_iterator_subtile *subtile, int32_t lane, const vea_p_rounding *rounding) {
+    return exp(subtile->top[lane] - vea_p_reference(subtile, lane, rounding) + rounding->offset * M_LN2);
 }
 
-double vea_largest_lost_weight(const vea_walk_panel *panel, int32_t lane, const vea_p_rounding *rounding) {
+double vea_largest_lost_weight(const vea_iterator_subtile *subtile, int32_t lane,
+                               const vea_p_rounding *rounding) {
     const double p =
         rounding->from_logit ? exp2(rounding->offset + (0.5 - LARGEST_CODE) / CODES_PER_OCTAVE) : 0x1p-10;
-    return p / p_factor(panel, lane, rounding);
+    return p / p_factor(subtile, lane, rounding);
 }
 
 /* With e4m3's steps from `least_normal` up, and no end to its range. */
@@ -45,7 +46,7 @@ VEA_ALWAYS_INLINE double e4m3_by_logarithm(double x, double least_normal) {
     return power >= least_normal ? normal : subnormal;
 }
 
-VEA_ALWAYS_INLINE void round_body(vea_panel_line *restrict weights, int32_t keys,
+VEA_ALWAYS_INLINE void round_body(vea_subtile_line *restrict weights, int32_t keys,
                                   const double *restrict factor, const vea_p_rounding *rounding,
                                   double least_normal) {
     const double to_code = exp2((LARGEST_CODE + 0.5 - CODE_OF_ONE) / CODES_PER_OCTAVE - rounding->offset);
@@ -53,27 +54,28 @@ VEA_ALWAYS_INLINE void round_body(vea_panel_line *restrict weights, int32_t keys
         double *line = weights[key];
         if (rounding->from_logit) {
 #pragma omp simd
-            for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
+            for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
                 line[lane] =
                     e4m3_by_logarithm(line[lane] * factor[lane] * to_code, least_normal) / factor[lane];
         } else {
 #pragma omp simd
-            for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
+            for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
                 line[lane] = nearest_e4m3(line[lane] * factor[lane], least_normal) / factor[lane];
         }
     }
 }
 
-VEA_ON_EVERY_PATH(round_panel, round_body,
-                  (vea_panel_line * weights, int32_t keys, const double *factor,
+VEA_ON_EVERY_PATH(round_subtile, round_body,
+                  (vea_subtile_line * weights, int32_t keys, const double *factor,
                    const vea_p_rounding *rounding, double least_normal),
                   (weights, keys, factor, rounding, least_normal))
 
-void vea_round_weights(vea_walk *walk, const vea_p_rounding *rounding, bool any_exponent) {
-    for (vea_walk_panel *panel = walk->panels; panel < walk->panels + walk->panel_count; panel++) {
-        vea_panel_line factor;
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-            factor[lane] = p_factor(panel, lane, rounding);
-        round_panel(panel->scores, walk->keys, factor, rounding, any_exponent ? 0 : 0x1p-6);
+void vea_round_weights(vea_iterator *iterator, const vea_p_rounding *rounding, bool any_exponent) {
+    for (vea_iterator_subtile *subtile = iterator->subtiles;
+         subtile < iterator->subtiles + iterator->subtile_count; subtile++) {
+        vea_subtile_line factor;
+        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
+            factor[lane] = p_factor(subtile, lane, rounding);
+        round_subtile(subtile->scores, iterator->keys, factor, rounding, any_exponent ? 0 : 0x1p-6);
     }
 }

@@ -17,18 +17,18 @@ typedef struct shared_job {
 } shared_job;
 
 typedef struct row_sums {
-    vea_panel_line lost;
-    vea_panel_line overlap; /* of sqrt(weight * true weight) */
-    vea_panel_line origin;  /* the first seen key's logit error, which keeps the variance from cancelling */
-    vea_panel_line errors, squares; /* of the logit errors less the origin */
-    bool has_origin[VEA_PANEL_ROWS];
+    vea_subtile_line lost;
+    vea_subtile_line overlap; /* of sqrt(weight * true weight) */
+    vea_subtile_line origin;  /* the first seen key's logit error, which keeps the variance from cancelling */
+    vea_subtile_line errors, squares; /* of the logit errors less the origin */
+    bool has_origin[VEA_SUBTILE_ROWS];
 } row_sums;
 
-VEA_ALWAYS_INLINE void errors_body(row_sums *restrict sums, vea_panel_line *restrict logits,
-                                   vea_panel_line *restrict truths, int32_t keys) {
+VEA_ALWAYS_INLINE void errors_body(row_sums *restrict sums, vea_subtile_line *restrict logits,
+                                   vea_subtile_line *restrict truths, int32_t keys) {
     for (int32_t key = 0; key < keys; key++) {
 #pragma omp simd
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
+        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
             const double apart = logits[key][lane] - truths[key][lane] - sums->origin[lane];
             const double error = truths[key][lane] > -INFINITY ? apart : 0;
             sums->errors[lane] += error;
@@ -38,15 +38,15 @@ VEA_ALWAYS_INLINE void errors_body(row_sums *restrict sums, vea_panel_line *rest
 }
 
 VEA_ON_EVERY_PATH(add_errors, errors_body,
-                  (row_sums * sums, vea_panel_line *logits, vea_panel_line *truths, int32_t keys),
+                  (row_sums * sums, vea_subtile_line *logits, vea_subtile_line *truths, int32_t keys),
                   (sums, logits, truths, keys))
 
-VEA_ALWAYS_INLINE void masses_body(row_sums *restrict sums, vea_panel_line *restrict weights,
-                                   vea_panel_line *restrict truths, int32_t keys,
+VEA_ALWAYS_INLINE void masses_body(row_sums *restrict sums, vea_subtile_line *restrict weights,
+                                   vea_subtile_line *restrict truths, int32_t keys,
                                    const double *restrict largest_lost) {
     for (int32_t key = 0; key < keys; key++) {
 #pragma omp simd
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
+        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
             const double weight = weights[key][lane];
             sums->lost[lane] += weight <= largest_lost[lane] ? weight : 0;
             sums->overlap[lane] += sqrt(weight * truths[key][lane]);
@@ -55,39 +55,40 @@ VEA_ALWAYS_INLINE void masses_body(row_sums *restrict sums, vea_panel_line *rest
 }
 
 VEA_ON_EVERY_PATH(add_masses, masses_body,
-                  (row_sums * sums, vea_panel_line *weights, vea_panel_line *truths, int32_t keys,
+                  (row_sums * sums, vea_subtile_line *weights, vea_subtile_line *truths, int32_t keys,
                    const double *largest_lost),
                   (sums, weights, truths, keys, largest_lost))
 
-static void find_origin(row_sums *sums, int32_t lane, const vea_walk *quantized, const vea_walk *truth,
-                        int32_t row) {
+static void find_origin(row_sums *sums, int32_t lane, const vea_iterator *quantized,
+                        const vea_iterator *truth, int32_t row) {
     for (int32_t key = 0; !sums->has_origin[lane] && key < truth->keys; key++) {
-        sums->has_origin[lane] = vea_walk_is_visible(truth, row, key);
+        sums->has_origin[lane] = vea_iterator_is_visible(truth, row, key);
         sums->origin[lane] =
-            VEA_WALK_ROW(quantized, scores[key], row) - VEA_WALK_ROW(truth, scores[key], row);
+            VEA_ITERATOR_ROW(quantized, scores[key], row) - VEA_ITERATOR_ROW(truth, scores[key], row);
     }
 }
 
-static void survey_tile(const shared_job *job, vea_walk *quantized, vea_walk *truth, row_sums *all_sums) {
-    vea_walk_score(quantized);
-    vea_walk_score(truth);
+static void survey_tile(const shared_job *job, vea_iterator *quantized, vea_iterator *truth,
+                        row_sums *all_sums) {
+    vea_iterator_score(quantized);
+    vea_iterator_score(truth);
     for (int32_t row = 0; row < truth->rows; row++)
-        find_origin(&all_sums[row / VEA_PANEL_ROWS], row % VEA_PANEL_ROWS, quantized, truth, row);
-    for (int32_t i = 0; i < truth->panel_count; i++)
-        add_errors(&all_sums[i], quantized->panels[i].scores, truth->panels[i].scores, truth->keys);
-    vea_walk_weigh(quantized);
-    vea_walk_add_weights(quantized);
-    vea_walk_weigh(truth);
-    vea_walk_add_weights(truth);
-    for (int32_t i = 0; i < truth->panel_count; i++) {
-        const vea_walk_panel *panel = &quantized->panels[i];
-        vea_panel_line largest_lost;
-        for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
-            largest_lost[lane] = vea_largest_lost_weight(panel, lane, job->rounding);
-            all_sums[i].lost[lane] *= panel->keep[lane];
-            all_sums[i].overlap[lane] *= sqrt(panel->keep[lane] * truth->panels[i].keep[lane]);
+        find_origin(&all_sums[row / VEA_SUBTILE_ROWS], row % VEA_SUBTILE_ROWS, quantized, truth, row);
+    for (int32_t i = 0; i < truth->subtile_count; i++)
+        add_errors(&all_sums[i], quantized->subtiles[i].scores, truth->subtiles[i].scores, truth->keys);
+    vea_iterator_weigh(quantized);
+    vea_iterator_add_weights(quantized);
+    vea_iterator_weigh(truth);
+    vea_iterator_add_weights(truth);
+    for (int32_t i = 0; i < truth->subtile_count; i++) {
+        const vea_iterator_subtile *subtile = &quantized->subtiles[i];
+        vea_subtile_line largest_lost;
+        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
+            largest_lost[lane] = vea_largest_lost_weight(subtile, lane, job->rounding);
+            all_sums[i].lost[lane] *= subtile->rescale[lane];
+            all_sums[i].overlap[lane] *= sqrt(subtile->rescale[lane] * truth->subtiles[i].rescale[lane]);
         }
-        add_masses(&all_sums[i], panel->scores, truth->panels[i].scores, truth->keys, largest_lost);
+        add_masses(&all_sums[i], subtile->scores, truth->subtiles[i].scores, truth->keys, largest_lost);
     }
 }
 
@@ -95,30 +96,30 @@ static void run_block(const void *context, int64_t task, void *scratch) {
     const shared_job *job = context;
     const vea_head *head = job->head;
     const int32_t tile_keys = head->geometry.tile_keys;
-    vea_walk quantized, truth;
-    if (!vea_walk_start(&quantized, head, head->rows, task, tile_keys, scratch))
+    vea_iterator quantized, truth;
+    if (!vea_iterator_start(&quantized, head, head->rows, task, tile_keys, scratch))
         return;
-    vea_walk_start(&truth, head, head->rows, task, tile_keys,
-                   (char *)scratch + vea_walk_bytes(head, tile_keys));
-    vea_walk_load_queries(&quantized, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
-    vea_walk_load_queries(&truth, VEA_SOURCE_PLAUSIBLE, VEA_SOURCE_PLAUSIBLE);
-    row_sums all_sums[VEA_WALK_PANELS] = {0};
+    vea_iterator_start(&truth, head, head->rows, task, tile_keys,
+                       (char *)scratch + vea_iterator_bytes(head, tile_keys));
+    vea_iterator_load_queries(&quantized, VEA_SOURCE_DEQUANTIZED, VEA_SOURCE_DEQUANTIZED);
+    vea_iterator_load_queries(&truth, VEA_SOURCE_PLAUSIBLE, VEA_SOURCE_PLAUSIBLE);
+    row_sums all_sums[VEA_ITERATOR_SUBTILES] = {0};
     for (int32_t tile = truth.tiles.from; tile < truth.tiles.to; tile++) {
-        if (vea_walk_enter_tile(&quantized, tile) && vea_walk_enter_tile(&truth, tile))
+        if (vea_iterator_enter_tile(&quantized, tile) && vea_iterator_enter_tile(&truth, tile))
             survey_tile(job, &quantized, &truth, all_sums);
     }
 
     for (int32_t row = 0; row < truth.rows; row++) {
-        const int32_t i = row / VEA_PANEL_ROWS, lane = row % VEA_PANEL_ROWS;
+        const int32_t i = row / VEA_SUBTILE_ROWS, lane = row % VEA_SUBTILE_ROWS;
         const row_sums *sums = &all_sums[i];
-        const double total = quantized.panels[i].total[lane], keys = truth.panels[i].seen[lane];
-        const double overlap = sums->overlap[lane] / sqrt(total * truth.panels[i].total[lane]);
+        const double total = quantized.subtiles[i].total[lane], keys = truth.subtiles[i].seen[lane];
+        const double overlap = sums->overlap[lane] / sqrt(total * truth.subtiles[i].total[lane]);
         const double mean_error = sums->errors[lane] / keys;
         /* fmax also turns the NaN of a broken row into 0: such rows are another finding's business. */
         job->figures[truth.first_row + row - head->rows.from] =
             (row_figures){.keys = keys,
                           .lost = sums->lost[lane] / total,
-                          .top = total > 0 ? quantized.panels[i].top[lane] : NAN,
+                          .top = total > 0 ? quantized.subtiles[i].top[lane] : NAN,
                           .shift = sqrt(8 * fmax(1 - overlap, 0)),
                           .noise = sqrt(fmax(sums->squares[lane] / keys - mean_error * mean_error, 0))};
     }
@@ -163,8 +164,8 @@ static vea_status survey_head(const vea_head *head, void *context) {
     VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 2, shape, &figures));
     job->head = head;
     job->figures = figures.data;
-    const vea_status status = vea_run_tasks(run_block, job, vea_walk_blocks(head, head->rows),
-                                            2 * vea_walk_bytes(head, head->geometry.tile_keys));
+    const vea_status status = vea_run_tasks(run_block, job, vea_iterator_blocks(head, head->rows),
+                                            2 * vea_iterator_bytes(head, head->geometry.tile_keys));
     if (status == VEA_OK)
         sum_up(job);
     vea_tensor_release(&figures);

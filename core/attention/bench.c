@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "attention/checks.h"
-#include "attention/moved.h"
+#include "attention/problem_copy.h"
 #include "attention/run.h"
 #include "fail.h"
 #include "mask/survey.h"
@@ -140,7 +140,7 @@ vea_status vea_bench(const vea_variant *variant, const vea_inputs *inputs, const
 typedef struct attention_work {
     const vea_variant *variant;
     const vea_quantize_options *options;
-    vea_moved_problem moved;
+    vea_problem_copy copy;
     vea_attention_call call;
     vea_tensor workspace;
 } attention_work;
@@ -149,7 +149,7 @@ static vea_status enqueue_attention(const void *context, void *stream) {
     const attention_work *work = context;
     vea_attention_call call = work->call;
     call.stream = stream;
-    return vea_attention(work->variant, &work->moved.problem, work->options, &call);
+    return vea_attention(work->variant, &work->copy.problem, work->options, &call);
 }
 
 static vea_status prepare_attention(const vea_problem *problem, const vea_sizes *sizes,
@@ -158,8 +158,8 @@ static vea_status prepare_attention(const vea_problem *problem, const vea_sizes 
     vea_attention_call *call = &work->call;
     *call = (vea_attention_call){.splits = options->splits};
     VEA_TRY(vea_pattern_check_values(problem->pattern, sizes));
-    VEA_TRY(vea_move_problem(problem, device, VEA_FOR_VARIANTS, &work->moved));
-    VEA_TRY(vea_attention_workspace(work->variant, &work->moved.problem, work->options, call,
+    VEA_TRY(vea_copy_problem(problem, device, VEA_FOR_VARIANTS, &work->copy));
+    VEA_TRY(vea_attention_workspace(work->variant, &work->copy.problem, work->options, call,
                                     &call->workspace.bytes));
     VEA_TRY(vea_tensor_new(VEA_U8, device, 1, (int64_t[]){(int64_t)call->workspace.bytes}, &work->workspace));
     call->workspace.data = work->workspace.data;
@@ -182,7 +182,7 @@ vea_status vea_bench_attention(const vea_variant *variant, const vea_problem *pr
         status = measure(enqueue_attention, &work, options, timing);
     if (status == VEA_OK)
         status = add_throughput(problem->pattern, &sizes, timing);
-    vea_moved_problem_release(&work.moved);
+    vea_problem_copy_release(&work.copy);
     vea_tensor_release(&work.call.out);
     vea_tensor_release(&work.workspace);
     return status;

@@ -2,10 +2,11 @@
 
 #include <string.h>
 
-#include "attention/views.h"
+#include "cpu/tasks.h"
 #include "device/gpu.h"
 #include "fail.h"
 #include "mask/mask.h"
+#include "tensor/borrowed.h"
 
 enum { NOT_VISITED = 0xff };
 

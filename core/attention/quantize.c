@@ -1,11 +1,10 @@
-#include "attention/quantize.h"
-
+/* Quantizing into new inputs. */
 #include <math.h>
 
 #include "attention/checks.h"
-#include "attention/moved.h"
 #include "attention/plan.h"
-#include "attention/staging.h"
+#include "attention/problem_copy.h"
+#include "attention/staged_inputs.h"
 #include "device/tile_map.h"
 #include "fail.h"
 #include "quantize/cpu.h"
@@ -73,25 +72,23 @@ static vea_status refuse_nonfinite(const vea_problem *problem, const vea_sizes *
         VEA_TRY(all_finite(&inputs->v_tile_scale, &finite));
     if (finite)
         return VEA_OK;
-    vea_moved_problem on_cpu;
-    vea_status status = vea_move_problem(problem, cpu, VEA_FOR_VARIANTS, &on_cpu);
+    vea_problem_copy on_cpu;
+    vea_status status = vea_copy_problem(problem, cpu, VEA_FOR_VARIANTS, &on_cpu);
     if (status == VEA_OK)
         status = vea_refuse_nonfinite(&on_cpu.problem, sizes);
-    vea_moved_problem_release(&on_cpu);
+    vea_problem_copy_release(&on_cpu);
     VEA_TRY(status);
     return vea_fail(VEA_INVALID,
                     "quantizing overflows FP32: q, k or v is too large, or a clip or v_range too extreme");
 }
 
-vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem *problem,
-                               const vea_quantize_options *options, bool scales_v_tiles, vea_inputs *inputs) {
+vea_status vea_quantize(const vea_variant *variant, const vea_problem *problem,
+                        const vea_quantize_options *options, vea_inputs *inputs) {
     VEA_CHECK_GIVEN(inputs);
     *inputs = (vea_inputs){0};
     vea_staged staged = {0};
     const vea_quantize_plan *plan = &staged.plan;
     VEA_TRY(vea_plan_quantization(variant, problem, options, &staged.plan));
-    staged.plan.scales_v_tiles &= scales_v_tiles;
-    staged.plan.options.one_pass &= scales_v_tiles;
     VEA_TRY(vea_pattern_check_values(problem->pattern, &plan->sizes));
     *inputs = (vea_inputs){.rotated = plan->options.rotate,
                            .layout = problem->layout,
@@ -101,20 +98,15 @@ vea_status vea_quantize_inputs(const vea_variant *variant, const vea_problem *pr
                            .pattern = problem->pattern};
     if (plan->options.q_granularity != plan->options.granularity)
         inputs->q_granularity = plan->options.q_granularity;
-    vea_moved_problem readable;
-    vea_status status = vea_move_problem(problem, problem->q.device, VEA_FOR_VARIANTS, &readable);
+    vea_problem_copy readable;
+    vea_status status = vea_copy_problem(problem, problem->q.device, VEA_FOR_VARIANTS, &readable);
     if (status == VEA_OK)
         status = quantize(variant, &readable.problem, &staged, inputs);
     vea_staged_release(&staged);
-    vea_moved_problem_release(&readable);
+    vea_problem_copy_release(&readable);
     if (status == VEA_OK)
         status = refuse_nonfinite(problem, &plan->sizes, inputs);
     if (status != VEA_OK)
         vea_inputs_release(inputs);
     return status;
-}
-
-vea_status vea_quantize(const vea_variant *variant, const vea_problem *problem,
-                        const vea_quantize_options *options, vea_inputs *inputs) {
-    return vea_quantize_inputs(variant, problem, options, true, inputs);
 }

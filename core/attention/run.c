@@ -2,12 +2,13 @@
 
 #include "attention/capture.h"
 #include "attention/checks.h"
-#include "attention/views.h"
+#include "cpu/tasks.h"
 #include "device/tile_map.h"
 #include "fail.h"
 #include "mask/mask.h"
 #include "mask/pattern.h"
 #include "tensor/argument.h"
+#include "tensor/borrowed.h"
 #include "variants/variant.h"
 
 static vea_status narrow_capture(const char *axis, vea_range *captured, vea_range computed) {

@@ -2,7 +2,7 @@
 #ifndef VEA_ATTENTION_RUN_H
 #define VEA_ATTENTION_RUN_H
 
-#include "attention/staging.h"
+#include "attention/staged_inputs.h"
 
 typedef struct vea_prepared_run {
     vea_staged_inputs inputs;

@@ -3,12 +3,13 @@
 #include <math.h>
 
 #include "attention/plan.h"
-#include "attention/views.h"
+#include "cpu/tasks.h"
 #include "device/source.h"
 #include "device/tile_map.h"
 #include "fail.h"
 #include "mask/pattern.h"
 #include "quantize/gpu.h"
+#include "tensor/borrowed.h"
 #include "variants/variant.h"
 
 vea_status vea_staged_start(vea_staged *staged, const vea_variant *variant, const vea_pattern *pattern,

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "attention/checks.h"
-#include "attention/moved.h"
 #include "attention/plan.h"
+#include "attention/problem_copy.h"
 #include "attention/workspace.h"
 #include "cpu/rows.h"
 #include "device/tile_map.h"

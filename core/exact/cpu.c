@@ -24,25 +24,25 @@ typedef struct exact_job {
     int64_t k_stride, v_stride; /* between the keys of a converted tile */
 } exact_job;
 
-typedef struct row_panel {
-    vea_panel_line top, total;
-    bool has_visible_key[VEA_PANEL_ROWS];
-    vea_panel_line *q, *out;
+typedef struct row_subtile {
+    vea_subtile_line top, total;
+    bool has_visible_key[VEA_SUBTILE_ROWS];
+    vea_subtile_line *q, *out;
     vea_span rows;
-} row_panel;
+} row_subtile;
 
 typedef struct row_block {
     vea_head_mask head;
-    int32_t kv_head, panel_count;
-    row_panel panels[MAX_BLOCK_ROWS / VEA_PANEL_ROWS];
-    vea_panel_line *scores, *biases;
+    int32_t kv_head, subtile_count;
+    row_subtile subtiles[MAX_BLOCK_ROWS / VEA_SUBTILE_ROWS];
+    vea_subtile_line *scores, *biases;
     double *k, *v;
     vea_span loaded; /* the keys in `k` and `v` */
 } row_block;
 
 static size_t scratch_bytes(const exact_job *job) {
     const size_t per_row = (size_t)job->head_dim + job->v_dim;
-    const size_t per_key = 2 * VEA_PANEL_ROWS + job->k_stride + job->v_stride;
+    const size_t per_key = 2 * VEA_SUBTILE_ROWS + job->k_stride + job->v_stride;
     return (job->block_rows * per_row + TILE_KEYS * per_key) * sizeof(double);
 }
 
@@ -53,18 +53,18 @@ static void load_row(const exact_job *job, const vea_tensor *tensor, const row_b
                  tensor->stride[3], tensor->shape[3], values);
 }
 
-static void start_panel(const exact_job *job, row_block *block, int32_t index, vea_span rows) {
+static void start_subtile(const exact_job *job, row_block *block, int32_t index, vea_span rows) {
     const int64_t dims = (int64_t)job->head_dim + job->v_dim;
-    vea_panel_line *lines = block->biases + TILE_KEYS + dims * index;
-    row_panel *panel = &block->panels[index];
+    vea_subtile_line *lines = block->biases + TILE_KEYS + dims * index;
+    row_subtile *subtile = &block->subtiles[index];
     memset(lines, 0, dims * sizeof *lines);
-    *panel = (row_panel){.q = lines, .out = lines + job->head_dim, .rows = rows};
+    *subtile = (row_subtile){.q = lines, .out = lines + job->head_dim, .rows = rows};
     for (int32_t lane = 0; lane < rows.to - rows.from; lane++) {
-        panel->top[lane] = -DBL_MAX;
+        subtile->top[lane] = -DBL_MAX;
         load_row(job, &job->problem->q, block, block->head.head,
                  block->head.sequence.first_row + rows.from + lane, block->k);
         for (int64_t channel = 0; channel < job->head_dim; channel++)
-            panel->q[channel][lane] = block->k[channel];
+            subtile->q[channel][lane] = block->k[channel];
     }
 }
 
@@ -80,36 +80,36 @@ static vea_span start_block(const exact_job *job, int64_t index, double *scratch
     block->kv_head = block->head.head / (job->mask->heads / job->mask->kv_heads);
     block->k = scratch;
     block->v = block->k + TILE_KEYS * job->k_stride;
-    block->scores = (vea_panel_line *)(block->v + TILE_KEYS * job->v_stride);
+    block->scores = (vea_subtile_line *)(block->v + TILE_KEYS * job->v_stride);
     block->biases = block->scores + TILE_KEYS;
-    for (int32_t first = place.rows.from; first < place.rows.to; first += VEA_PANEL_ROWS)
-        start_panel(job, block, block->panel_count++,
-                    (vea_span){first, vea_smaller(first + VEA_PANEL_ROWS, place.rows.to)});
+    for (int32_t first = place.rows.from; first < place.rows.to; first += VEA_SUBTILE_ROWS)
+        start_subtile(job, block, block->subtile_count++,
+                      (vea_span){first, vea_smaller(first + VEA_SUBTILE_ROWS, place.rows.to)});
     return place.rows;
 }
 
 /* Turns dot products into weights, and gives the factor that brings earlier sums to the new maximum. */
-VEA_ALWAYS_INLINE void weigh(row_panel *restrict panel, vea_panel_line *restrict scores, int32_t keys,
-                             const vea_mask *mask, vea_panel_line *restrict biases,
+VEA_ALWAYS_INLINE void weigh(row_subtile *restrict subtile, vea_subtile_line *restrict scores, int32_t keys,
+                             const vea_mask *mask, vea_subtile_line *restrict biases,
                              double *restrict rescale) {
-    vea_panel_line top, sum = {0};
-    memcpy(top, panel->top, sizeof top);
-    vea_panel_logits(scores, keys, mask, biases, top);
+    vea_subtile_line top, sum = {0};
+    memcpy(top, subtile->top, sizeof top);
+    vea_subtile_logits(scores, keys, mask, biases, top);
     for (int32_t key = 0; key < keys; key++) {
         vea_line_exp(scores[key], top);
         VEA_EACH_LANE sum[lane] += scores[key][lane];
     }
     VEA_EACH_LANE {
-        rescale[lane] = vea_exact_exp(panel->top[lane] - top[lane]);
-        panel->total[lane] = panel->total[lane] * rescale[lane] + sum[lane];
-        panel->top[lane] = top[lane];
+        rescale[lane] = vea_exact_exp(subtile->top[lane] - top[lane]);
+        subtile->total[lane] = subtile->total[lane] * rescale[lane] + sum[lane];
+        subtile->top[lane] = top[lane];
     }
 }
 
 VEA_ON_EVERY_PATH(weigh_scores, weigh,
-                  (row_panel * panel, vea_panel_line *scores, int32_t keys, const vea_mask *mask,
-                   vea_panel_line *biases, double *rescale),
-                  (panel, scores, keys, mask, biases, rescale))
+                  (row_subtile * subtile, vea_subtile_line *scores, int32_t keys, const vea_mask *mask,
+                   vea_subtile_line *biases, double *rescale),
+                  (subtile, scores, keys, mask, biases, rescale))
 
 static void load_keys(const exact_job *job, row_block *block, vea_span keys) {
     for (int32_t key = block->loaded.from == keys.from ? block->loaded.to : keys.from; key < keys.to; key++) {
@@ -133,69 +133,70 @@ static bool values_are_finite(const exact_job *job, const row_block *block, int3
 }
 
 /* The product of the weights and V, where a hidden key's weight of 0 would make NaN of what it holds. */
-static void add_seen_values(const exact_job *job, const row_block *block, row_panel *panel, int32_t keys,
+static void add_seen_values(const exact_job *job, const row_block *block, row_subtile *subtile, int32_t keys,
                             const double *rescale) {
     for (int32_t channel = 0; channel < job->v_dim; channel++) {
-        for (int32_t lane = 0; lane < panel->rows.to - panel->rows.from; lane++) {
-            double sum = panel->out[channel][lane] * rescale[lane];
+        for (int32_t lane = 0; lane < subtile->rows.to - subtile->rows.from; lane++) {
+            double sum = subtile->out[channel][lane] * rescale[lane];
             for (int32_t key = 0; key < keys; key++)
                 if (block->biases[key][lane] != -INFINITY)
                     sum = fma(block->scores[key][lane], block->v[key * job->v_stride + channel], sum);
-            panel->out[channel][lane] = sum;
+            subtile->out[channel][lane] = sum;
         }
     }
 }
 
-static void attend_to_tile(const exact_job *job, row_block *block, row_panel *panel, int32_t first_key) {
-    const int32_t keys = vea_smaller(TILE_KEYS, vea_keys_in_reach(&block->head, panel->rows).to - first_key);
+static void attend_to_tile(const exact_job *job, row_block *block, row_subtile *subtile, int32_t first_key) {
+    const int32_t keys =
+        vea_smaller(TILE_KEYS, vea_keys_in_reach(&block->head, subtile->rows).to - first_key);
     const vea_span tile = {first_key, first_key + keys};
-    const vea_span lanes = {panel->rows.from, panel->rows.from + VEA_PANEL_ROWS};
+    const vea_span lanes = {subtile->rows.from, subtile->rows.from + VEA_SUBTILE_ROWS};
     const vea_tile_kind kind =
-        vea_mask_tile(&block->head, lanes, tile, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
+        vea_mask_tile(&block->head, lanes, tile, &(vea_bias_tile){block->biases[0], 1, VEA_SUBTILE_ROWS});
     if (kind == VEA_TILE_SKIPPED)
         return;
     const bool full = kind == VEA_TILE_FULL;
-    for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-        for (int32_t key = 0; key < keys && !panel->has_visible_key[lane]; key++)
-            panel->has_visible_key[lane] = full || block->biases[key][lane] != -INFINITY;
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
+        for (int32_t key = 0; key < keys && !subtile->has_visible_key[lane]; key++)
+            subtile->has_visible_key[lane] = full || block->biases[key][lane] != -INFINITY;
     load_keys(job, block, tile);
-    vea_panel_multiply(&(vea_panel_product){.result = block->scores,
-                                            .panel = panel->q,
-                                            .matrix = block->k,
-                                            .count = keys,
-                                            .depth = job->head_dim,
-                                            .count_stride = job->k_stride,
-                                            .depth_stride = 1});
-    vea_panel_line rescale;
-    weigh_scores(panel, block->scores, keys, job->mask, full ? NULL : block->biases, rescale);
+    vea_subtile_multiply(&(vea_subtile_product){.result = block->scores,
+                                                .subtile = subtile->q,
+                                                .matrix = block->k,
+                                                .count = keys,
+                                                .depth = job->head_dim,
+                                                .count_stride = job->k_stride,
+                                                .depth_stride = 1});
+    vea_subtile_line rescale;
+    weigh_scores(subtile, block->scores, keys, job->mask, full ? NULL : block->biases, rescale);
     if (!full && !values_are_finite(job, block, keys)) {
-        add_seen_values(job, block, panel, keys, rescale);
+        add_seen_values(job, block, subtile, keys, rescale);
         return;
     }
-    vea_panel_multiply(&(vea_panel_product){.result = panel->out,
-                                            .keep = rescale,
-                                            .panel = block->scores,
-                                            .matrix = block->v,
-                                            .count = job->v_dim,
-                                            .depth = keys,
-                                            .count_stride = 1,
-                                            .depth_stride = job->v_stride});
+    vea_subtile_multiply(&(vea_subtile_product){.result = subtile->out,
+                                                .rescale = rescale,
+                                                .subtile = block->scores,
+                                                .matrix = block->v,
+                                                .count = job->v_dim,
+                                                .depth = keys,
+                                                .count_stride = 1,
+                                                .depth_stride = job->v_stride});
 }
 
-static void finish_panel(const exact_job *job, const row_block *block, const row_panel *panel) {
+static void finish_subtile(const exact_job *job, const row_block *block, const row_subtile *subtile) {
     const vea_selection *only = job->only;
     const vea_sequence *sequence = &block->head.sequence;
     const int64_t batch = sequence->batch - only->batch.from, head = block->head.head - only->heads.from;
     double *lse = (double *)job->lse->data + batch * job->lse->stride[0] + head * job->lse->stride[1];
-    for (int32_t lane = 0; lane < panel->rows.to - panel->rows.from; lane++) {
-        const int32_t at = sequence->first_row + panel->rows.from + lane - only->rows.from;
-        const bool has_visible_key = panel->has_visible_key[lane];
-        double *out = vea_row_at(job->out, job->problem->layout, batch, head, at), kept;
-        lse[at] = vea_lse_with_sink(job->mask, block->head.head,
-                                    has_visible_key ? panel->top[lane] + log(panel->total[lane]) : -INFINITY,
-                                    &kept);
+    for (int32_t lane = 0; lane < subtile->rows.to - subtile->rows.from; lane++) {
+        const int32_t at = sequence->first_row + subtile->rows.from + lane - only->rows.from;
+        const bool has_visible_key = subtile->has_visible_key[lane];
+        double *out = vea_row_at(job->out, job->problem->layout, batch, head, at), share;
+        lse[at] = vea_lse_with_sink(
+            job->mask, block->head.head,
+            has_visible_key ? subtile->top[lane] + log(subtile->total[lane]) : -INFINITY, &share);
         for (int32_t channel = 0; has_visible_key && channel < job->v_dim; channel++)
-            out[channel] = panel->out[channel][lane] / panel->total[lane] * kept;
+            out[channel] = subtile->out[channel][lane] / subtile->total[lane] * share;
     }
 }
 
@@ -219,15 +220,15 @@ static void run_block(const void *context, int64_t index, void *scratch) {
                    keys = vea_keys_in_reach(&block.head, rows);
     for (int32_t first = keys.from / TILE_KEYS * TILE_KEYS; first < keys.to && !vea_interrupt_requested();
          first += TILE_KEYS) {
-        for (int32_t i = 0; i < block.panel_count; i++) {
+        for (int32_t i = 0; i < block.subtile_count; i++) {
             for (int32_t key = i; key < vea_smaller(TILE_KEYS, keys.to - first - TILE_KEYS);
-                 key += block.panel_count)
+                 key += block.subtile_count)
                 prefetch_key(job, &block, first + TILE_KEYS + key);
-            attend_to_tile(job, &block, &block.panels[i], first);
+            attend_to_tile(job, &block, &block.subtiles[i], first);
         }
     }
-    for (int32_t i = 0; i < block.panel_count; i++)
-        finish_panel(job, &block, &block.panels[i]);
+    for (int32_t i = 0; i < block.subtile_count; i++)
+        finish_subtile(job, &block, &block.subtiles[i]);
 }
 
 vea_status vea_exact_on_cpu(const vea_problem *problem, const vea_mask *mask, const vea_selection *only,

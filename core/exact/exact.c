@@ -1,7 +1,7 @@
 /* vea_exact: checks the request, brings what it needs to the device, and hands it on. */
 #include "device/exact.h"
 #include "attention/checks.h"
-#include "attention/moved.h"
+#include "attention/problem_copy.h"
 #include "cpu/rows.h"
 #include "exact/cpu.h"
 #include "fail.h"
@@ -29,9 +29,9 @@ static void keep_selected(vea_problem *problem, vea_pattern *pattern, vea_sizes 
     only->heads = (vea_range){only->heads.from - kv_from * group, only->heads.to - kv_from * group};
 }
 
-/* Release `moved`, `out` and `lse` even after a failure. */
+/* Release `copy`, `out` and `lse` even after a failure. */
 static vea_status compute(const vea_problem *whole, vea_selection only, vea_device device,
-                          vea_moved_problem *moved, vea_tensor *out, vea_tensor *lse) {
+                          vea_problem_copy *copy, vea_tensor *out, vea_tensor *lse) {
     vea_sizes sizes = {0};
     VEA_TRY(vea_problem_sizes(whole, &sizes));
     VEA_TRY(vea_pattern_check_values(whole->pattern, &sizes));
@@ -46,18 +46,18 @@ static vea_status compute(const vea_problem *whole, vea_selection only, vea_devi
     vea_rows_shape(problem.layout, sizes.batch, heads, rows, sizes.v_dim, shape);
     VEA_TRY(vea_tensor_new(VEA_F64, device, 4, shape, out));
     VEA_TRY(vea_tensor_new(VEA_F64, device, 3, (int64_t[]){sizes.batch, heads, rows}, lse));
-    VEA_TRY(vea_move_problem(&problem, device, VEA_FOR_FP64, moved));
-    const vea_mask mask = vea_mask_of(&moved->pattern, &sizes);
-    return (device.kind == VEA_CPU ? vea_exact_on_cpu : vea_exact_on_gpu)(&moved->problem, &mask, &only, out,
+    VEA_TRY(vea_copy_problem(&problem, device, VEA_FOR_FP64, copy));
+    const vea_mask mask = vea_mask_of(&copy->pattern, &sizes);
+    return (device.kind == VEA_CPU ? vea_exact_on_cpu : vea_exact_on_gpu)(&copy->problem, &mask, &only, out,
                                                                           lse);
 }
 
 vea_status vea_exact(const vea_problem *problem, const vea_selection *only, vea_device device,
                      vea_tensor *out, vea_tensor *lse) {
-    vea_moved_problem moved = {0};
+    vea_problem_copy copy = {0};
     *out = *lse = (vea_tensor){0};
-    const vea_status status = compute(problem, only ? *only : (vea_selection){0}, device, &moved, out, lse);
-    vea_moved_problem_release(&moved);
+    const vea_status status = compute(problem, only ? *only : (vea_selection){0}, device, &copy, out, lse);
+    vea_problem_copy_release(&copy);
     if (status != VEA_OK) {
         vea_tensor_release(out);
         vea_tensor_release(lse);

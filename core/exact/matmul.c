@@ -1,15 +1,15 @@
-/* Products of matrices, by the panels of FP64 attention. */
+/* Products of matrices, by the subtiles of FP64 attention. */
 #include "exact/blocks.h"
 #include "fail.h"
 #include "tensor/convert.h"
 #include "tensor/view.h"
 
-/* A task's part of the result is a panel of rows by PIECE columns, summed PIECE terms at a time. */
+/* A task's part of the result is a subtile of rows by PIECE columns, summed PIECE terms at a time. */
 enum { PIECE = 256 };
 
 typedef struct matmul_job {
     const vea_tensor *target, *left, *right; /* the last is f64 */
-    int64_t panels, pieces;
+    int64_t subtiles, pieces;
 } matmul_job;
 
 static char *element_at(const vea_tensor *tensor, int64_t matrix, int64_t row, int64_t column) {
@@ -29,31 +29,31 @@ static void multiply_piece(const void *context, int64_t task, void *scratch) {
     const matmul_job *job = context;
     const vea_tensor *target = job->target, *left = job->left, *right = job->right;
     const int32_t last = target->rank - 1;
-    const int64_t row = task % job->panels * VEA_PANEL_ROWS,
-                  column = task / job->panels % job->pieces * PIECE;
-    const int64_t matrix = task / job->panels / job->pieces, depth = left->shape[last];
-    const int64_t rows = left_of(target->shape[last - 1], row, VEA_PANEL_ROWS);
-    vea_panel_line *sums = scratch, *panel = sums + PIECE, ones;
+    const int64_t row = task % job->subtiles * VEA_SUBTILE_ROWS,
+                  column = task / job->subtiles % job->pieces * PIECE;
+    const int64_t matrix = task / job->subtiles / job->pieces, depth = left->shape[last];
+    const int64_t rows = left_of(target->shape[last - 1], row, VEA_SUBTILE_ROWS);
+    vea_subtile_line *sums = scratch, *subtile = sums + PIECE, ones;
     memset(scratch, 0, sizeof *sums * 2 * PIECE);
-    for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
         ones[lane] = 1;
-    vea_panel_product product = {.result = sums,
-                                 .keep = ones,
-                                 .panel = panel,
-                                 .count = left_of(target->shape[last], column, PIECE),
-                                 .count_stride = right->stride[last],
-                                 .depth_stride = right->stride[last - 1]};
+    vea_subtile_product product = {.result = sums,
+                                   .rescale = ones,
+                                   .subtile = subtile,
+                                   .count = left_of(target->shape[last], column, PIECE),
+                                   .count_stride = right->stride[last],
+                                   .depth_stride = right->stride[last - 1]};
     for (int64_t first = 0; first < depth && !vea_interrupt_requested(); first += PIECE) {
         product.depth = left_of(depth, first, PIECE);
         product.matrix = (const double *)element_at(right, matrix, first, column);
         for (int32_t lane = 0; lane < rows; lane++)
-            vea_convert(VEA_F64, &panel[0][lane], VEA_PANEL_ROWS, left->dtype,
+            vea_convert(VEA_F64, &subtile[0][lane], VEA_SUBTILE_ROWS, left->dtype,
                         element_at(left, matrix, row + lane, first), left->stride[last], product.depth);
-        vea_panel_multiply(&product);
+        vea_subtile_multiply(&product);
     }
     for (int32_t lane = 0; lane < rows; lane++)
         vea_convert(target->dtype, element_at(target, matrix, row + lane, column), target->stride[last],
-                    VEA_F64, &sums[0][lane], VEA_PANEL_ROWS, product.count);
+                    VEA_F64, &sums[0][lane], VEA_SUBTILE_ROWS, product.count);
 }
 
 static bool shapes_fit(const vea_tensor *target, const vea_tensor *left, const vea_tensor *right) {
@@ -90,9 +90,10 @@ vea_status vea_tensor_matmul(const vea_tensor *target, const vea_tensor *left, c
         VEA_TRY(vea_tensor_to(right, VEA_F64, right->device, &converted));
     const int64_t rows = target->shape[target->rank - 2], columns = target->shape[target->rank - 1];
     const matmul_job job = {target, left, right->dtype == VEA_F64 ? right : &converted,
-                            vea_pieces(rows, VEA_PANEL_ROWS), vea_pieces(columns, PIECE)};
-    const int64_t tasks = vea_tensor_count(target) / rows / columns * job.panels * job.pieces;
-    const vea_status status = vea_run_tasks(multiply_piece, &job, tasks, sizeof(vea_panel_line) * 2 * PIECE);
+                            vea_pieces(rows, VEA_SUBTILE_ROWS), vea_pieces(columns, PIECE)};
+    const int64_t tasks = vea_tensor_count(target) / rows / columns * job.subtiles * job.pieces;
+    const vea_status status =
+        vea_run_tasks(multiply_piece, &job, tasks, sizeof(vea_subtile_line) * 2 * PIECE);
     vea_tensor_release(&converted);
     return status;
 }

@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* The signal handler walks these without a lock, so they are used again and never freed. */
+/* The signal handler iterators these without a lock, so they are used again and never freed. */
 struct vea_mapping {
     vea_mapping *next;
     uint8_t *_Atomic bytes; /* NULL while the slot is free */

@@ -37,10 +37,10 @@ static void read_tensors(const vea_head_mask *head, int32_t row, int32_t first, 
     for (int32_t i = 0; mask->block_mask.data && i < count;) {
         const int32_t block = (first + i) / mask->block_keys;
         const int32_t end = vea_smaller(count, i + mask->block_keys - (first + i) % mask->block_keys);
-        const bool kept =
+        const bool shown =
             mask->block_mask.data[offset_of(head, mask->block_mask.stride, row / mask->block_rows, block)];
         for (; i < end; i++)
-            biases[i] = kept ? biases[i] : -INFINITY;
+            biases[i] = shown ? biases[i] : -INFINITY;
     }
 }
 
@@ -148,13 +148,13 @@ void vea_find_live_keys(const vea_mask *mask, const vea_sequence *sequence, int3
     }
 }
 
-double vea_lse_with_sink(const vea_mask *mask, int32_t head, double lse, double *kept) {
-    *kept = 1;
+double vea_lse_with_sink(const vea_mask *mask, int32_t head, double lse, double *share) {
+    *share = 1;
     if (!mask->sinks || mask->sinks[head] == -INFINITY)
         return lse;
     const double sink = mask->sinks[head], top = sink > lse ? sink : lse;
     const double own = exp(lse - top), total = own + exp(sink - top);
-    *kept = own / total;
+    *share = own / total;
     return top + log(total);
 }
 

@@ -49,8 +49,8 @@ static inline double vea_logit(double score, double softcap, double bias) {
 }
 
 /* A row's lse once its head's sink is counted, from that of its keys alone, which may be -inf. Its output
- * shrinks by the factor `*kept`. */
-double vea_lse_with_sink(const vea_mask *mask, int32_t head, double lse, double *kept);
+ * shrinks by the factor `*share`. */
+double vea_lse_with_sink(const vea_mask *mask, int32_t head, double lse, double *share);
 
 static inline vea_window vea_window_of(const vea_selection *resolved) {
     const vea_range batch = resolved->batch, heads = resolved->heads, rows = resolved->rows,

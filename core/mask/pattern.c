@@ -246,40 +246,40 @@ vea_status vea_pattern_check_readable(const vea_pattern *pattern, vea_device dev
     return VEA_OK;
 }
 
-static vea_status move_tensor(const vea_tensor *tensor, vea_dtype dtype, vea_device device,
-                              vea_tensor *moved) {
+static vea_status copy_tensor(const vea_tensor *tensor, vea_dtype dtype, vea_device device,
+                              vea_tensor *copy) {
     if (tensor->dtype == dtype && is_in_place(tensor, device)) {
-        *moved = *tensor;
-        vea_tensor_retain(moved);
+        *copy = *tensor;
+        vea_tensor_retain(copy);
         return VEA_OK;
     }
     if (tensor->rank == 1)
-        return vea_tensor_to(tensor, dtype, device, moved);
+        return vea_tensor_to(tensor, dtype, device, copy);
     const vea_tensor stored = vea_view_stored(*tensor);
-    VEA_TRY(vea_tensor_to(&stored, dtype, device, moved));
-    return vea_tensor_broadcast(moved, tensor, moved);
+    VEA_TRY(vea_tensor_to(&stored, dtype, device, copy));
+    return vea_tensor_broadcast(copy, tensor, copy);
 }
 
-static vea_status move_pattern(const vea_pattern *pattern, vea_device device, bool keeps_f64,
-                               vea_pattern *moved) {
-    *moved = *pattern;
+static vea_status copy_pattern(const vea_pattern *pattern, vea_device device, bool keeps_f64,
+                               vea_pattern *copy) {
+    *copy = *pattern;
     for (int32_t index = 0; index < VEA_PATTERN_TENSORS; index++)
-        *tensor_at(moved, index) = (vea_tensor){0};
+        *tensor_at(copy, index) = (vea_tensor){0};
     for (int32_t index = 0; index < VEA_PATTERN_TENSORS; index++) {
         const vea_tensor *tensor = vea_pattern_tensor(pattern, index);
         if (vea_given(tensor))
-            VEA_TRY(move_tensor(tensor, readable_dtype(tensor->dtype, keeps_f64), device,
-                                tensor_at(moved, index)));
+            VEA_TRY(copy_tensor(tensor, readable_dtype(tensor->dtype, keeps_f64), device,
+                                tensor_at(copy, index)));
     }
     return VEA_OK;
 }
 
-vea_status vea_pattern_to(const vea_pattern *pattern, vea_device device, vea_pattern *moved) {
-    return move_pattern(pattern, device, true, moved);
+vea_status vea_pattern_to(const vea_pattern *pattern, vea_device device, vea_pattern *copy) {
+    return copy_pattern(pattern, device, true, copy);
 }
 
-vea_status vea_pattern_for_kernels(const vea_pattern *pattern, vea_device device, vea_pattern *moved) {
-    return move_pattern(pattern, device, false, moved);
+vea_status vea_pattern_for_kernels(const vea_pattern *pattern, vea_device device, vea_pattern *copy) {
+    return copy_pattern(pattern, device, false, copy);
 }
 
 void vea_pattern_release(vea_pattern *pattern) {

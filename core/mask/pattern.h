@@ -27,11 +27,11 @@ vea_mask vea_mask_of(const vea_pattern *pattern, const vea_sizes *sizes);
 vea_status vea_pattern_check_readable(const vea_pattern *pattern, vea_device device);
 
 /* The pattern on a device, with its vectors contiguous and a bias of at least 16 bits. Tensors that are so
- * already are shared, and no axis of size 1 or stride 0 is expanded. Release `moved` even after a failure. */
-vea_status vea_pattern_to(const vea_pattern *pattern, vea_device device, vea_pattern *moved);
+ * already are shared, and no axis of size 1 or stride 0 is expanded. Release `copy` even after a failure. */
+vea_status vea_pattern_to(const vea_pattern *pattern, vea_device device, vea_pattern *copy);
 
 /* The same for the variants, which take an f64 bias as f32. */
-vea_status vea_pattern_for_kernels(const vea_pattern *pattern, vea_device device, vea_pattern *moved);
+vea_status vea_pattern_for_kernels(const vea_pattern *pattern, vea_device device, vea_pattern *copy);
 
 void vea_pattern_release(vea_pattern *pattern);
 

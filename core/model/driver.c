@@ -1,4 +1,4 @@
-/* The loop around an arithmetic: strips, the parts of their keys, and tiles. */
+/* The loop around an arithmetic: Q tiles, the parts of their keys, and tiles. */
 #include <math.h>
 #include <string.h>
 
@@ -9,7 +9,7 @@
 #include "model/vector/workspace.h"
 #include "model/visits.h"
 
-enum { MAX_BLOCKS = VEA_STRIP_ROWS / VEA_LEAST_BLOCK_ROWS };
+enum { MAX_BLOCKS = VEA_Q_TILE_ROWS / VEA_LEAST_BLOCK_ROWS };
 
 typedef struct model_job {
     const vea_arithmetic *arithmetic;
@@ -18,22 +18,22 @@ typedef struct model_job {
     const vea_window *work;
     vea_tensor vanishing;
     vea_cpu_path path;
-    int64_t strips_per_head;
+    int64_t q_tiles_per_head;
 } model_job;
 
-typedef struct strip_block {
+typedef struct q_block {
     vea_head_mask mask;
     vea_span rows;      /* all of them, within the sequence, whether or not they exist */
-    bool holds_no_bias; /* its part of the strip's `bias` is all zeros */
-} strip_block;
+    bool holds_no_bias; /* its part of the Q tile's `bias` is all zeros */
+} q_block;
 
 typedef struct thread_scratch {
-    vea_strip strip;
+    vea_q_tile q_tile;
     vea_workspace workspace;
     vea_totals totals;
-    strip_block blocks[MAX_BLOCKS];
+    q_block blocks[MAX_BLOCKS];
     int32_t block_count;
-    int32_t first_wanted; /* a strip starts with a block, which may be before the work's first row */
+    int32_t first_wanted; /* a Q tile starts with a block, which may be before the work's first row */
 } thread_scratch;
 
 static vea_range rows_of(const vea_window *work) {
@@ -41,157 +41,158 @@ static vea_range rows_of(const vea_window *work) {
 }
 
 /* A head's last rows come first, since under a causal mask they take longest. False if it has no rows. */
-static bool place_strip(const model_job *job, int64_t index, thread_scratch *scratch) {
+static bool place_q_tile(const model_job *job, int64_t index, thread_scratch *scratch) {
     const vea_window *work = job->work;
     const vea_mask *mask = &job->launch->mask;
-    const int64_t head = index / job->strips_per_head;
-    const vea_row_block place =
-        vea_row_block_at(mask, work->batch_from + (int32_t)(head / work->heads), rows_of(work),
-                         VEA_STRIP_ROWS, (int32_t)(job->strips_per_head - 1 - index % job->strips_per_head));
+    const int64_t head = index / job->q_tiles_per_head;
+    const vea_row_block place = vea_row_block_at(
+        mask, work->batch_from + (int32_t)(head / work->heads), rows_of(work), VEA_Q_TILE_ROWS,
+        (int32_t)(job->q_tiles_per_head - 1 - index % job->q_tiles_per_head));
     if (place.rows.from == place.rows.to)
         return false;
-    vea_strip *strip = &scratch->strip;
-    strip->launch = job->launch;
-    strip->head =
+    vea_q_tile *q_tile = &scratch->q_tile;
+    q_tile->launch = job->launch;
+    q_tile->head =
         (vea_head_mask){mask, place.sequence, work->head_from + (int32_t)(head % work->heads), false};
-    strip->block_rows = job->arithmetic->block_rows;
-    strip->tile_keys = job->arithmetic->tile_keys;
-    scratch->first_wanted = place.rows.from % strip->block_rows;
-    strip->first_row = place.rows.from - scratch->first_wanted;
-    strip->rows = place.rows.to - strip->first_row;
-    strip->is_new = true;
-    scratch->block_count = (int32_t)vea_pieces(strip->rows, strip->block_rows);
+    q_tile->block_rows = job->arithmetic->block_rows;
+    q_tile->tile_keys = job->arithmetic->tile_keys;
+    scratch->first_wanted = place.rows.from % q_tile->block_rows;
+    q_tile->first_row = place.rows.from - scratch->first_wanted;
+    q_tile->rows = place.rows.to - q_tile->first_row;
+    q_tile->is_new = true;
+    scratch->block_count = (int32_t)vea_pieces(q_tile->rows, q_tile->block_rows);
     for (int32_t i = 0; i < scratch->block_count; i++) {
-        const vea_span rows = {strip->first_row + i * strip->block_rows,
-                               strip->first_row + (i + 1) * strip->block_rows};
+        const vea_span rows = {q_tile->first_row + i * q_tile->block_rows,
+                               q_tile->first_row + (i + 1) * q_tile->block_rows};
         scratch->blocks[i] =
-            (strip_block){vea_block_mask(&strip->head, rows, work, &job->vanishing), rows, false};
-        strip->tiles_in_reach = vea_tiles_in_reach(job->arithmetic, &strip->head, rows).to;
+            (q_block){vea_block_mask(&q_tile->head, rows, work, &job->vanishing), rows, false};
+        q_tile->tiles_in_reach = vea_tiles_in_reach(job->arithmetic, &q_tile->head, rows).to;
     }
     return true;
 }
 
-static int64_t flat_head(const vea_strip *strip) {
-    return (int64_t)strip->head.sequence.batch * strip->launch->heads + strip->head.head;
+static int64_t flat_head(const vea_q_tile *q_tile) {
+    return (int64_t)q_tile->head.sequence.batch * q_tile->launch->heads + q_tile->head.head;
 }
 
 /* Vector lanes past the last row compute too, on zeros. */
-static void start_strip(const model_job *job, thread_scratch *scratch) {
-    vea_strip *strip = &scratch->strip;
-    const vea_launch *launch = strip->launch;
+static void start_q_tile(const model_job *job, thread_scratch *scratch) {
+    vea_q_tile *q_tile = &scratch->q_tile;
+    const vea_launch *launch = q_tile->launch;
     const int64_t first =
-        flat_head(strip) * launch->q_len + strip->head.sequence.first_row + strip->first_row;
-    for (int32_t row = 0; row < VEA_STRIP_ROWS; row++) {
-        const bool exists = row < strip->rows;
-        strip->q_scale[row] = exists ? vea_q_scale_of(launch, &strip->head, strip->first_row + row) : 0;
-        strip->lse_offset[row] = exists && launch->lse_offset ? launch->lse_offset[first + row] : 0;
+        flat_head(q_tile) * launch->q_len + q_tile->head.sequence.first_row + q_tile->first_row;
+    for (int32_t row = 0; row < VEA_Q_TILE_ROWS; row++) {
+        const bool exists = row < q_tile->rows;
+        q_tile->q_scale[row] = exists ? vea_q_scale_of(launch, &q_tile->head, q_tile->first_row + row) : 0;
+        q_tile->lse_offset[row] = exists && launch->lse_offset ? launch->lse_offset[first + row] : 0;
         scratch->totals.has_visible_key[row] = false;
     }
-    memset(strip->p, 0, strip->tile_keys * sizeof strip->p[0]);
-    vea_fetch_queries(job->operands, strip);
+    memset(q_tile->p, 0, q_tile->tile_keys * sizeof q_tile->p[0]);
+    vea_fetch_queries(job->operands, q_tile);
 }
 
-static void start_part(const vea_arithmetic *arithmetic, vea_strip *strip) {
-    for (int32_t row = 0; row < VEA_STRIP_ROWS; row++) {
-        arithmetic->start_row(strip, row);
-        strip->v_units[row] = vea_first_v_unit();
-        strip->v_unit_change[row] = 1;
+static void start_part(const vea_arithmetic *arithmetic, vea_q_tile *q_tile) {
+    for (int32_t row = 0; row < VEA_Q_TILE_ROWS; row++) {
+        arithmetic->start_row(q_tile, row);
+        q_tile->v_units[row] = vea_first_v_unit();
+        q_tile->v_unit_change[row] = 1;
     }
-    memset(strip->ro, 0, strip->launch->v_dim * sizeof strip->ro[0]);
+    memset(q_tile->ro, 0, q_tile->launch->v_dim * sizeof q_tile->ro[0]);
 }
 
-/* Fills a block's share of `bias` and `sees`. */
-static void see_tile(vea_strip *strip, strip_block *block, bool is_full) {
-    const int32_t first = block->rows.from - strip->first_row, first_key = strip->tile * strip->tile_keys;
+/* Fills a block's share of `bias` and `has_key`. */
+static void fill_biases(vea_q_tile *q_tile, q_block *block, bool is_full) {
+    const int32_t first = block->rows.from - q_tile->first_row,
+                  first_key = q_tile->key_tile * q_tile->tile_keys;
     double biases[VEA_MAX_TILE_KEYS] = {0};
-    for (int32_t row = first; row < first + strip->block_rows && !(is_full && block->holds_no_bias); row++) {
+    for (int32_t row = first; row < first + q_tile->block_rows && !(is_full && block->holds_no_bias); row++) {
         if (!is_full)
-            vea_mask_row(&block->mask, strip->first_row + row,
-                         (vea_span){first_key, first_key + strip->tile_keys}, biases);
+            vea_mask_row(&block->mask, q_tile->first_row + row,
+                         (vea_span){first_key, first_key + q_tile->tile_keys}, biases);
         bool has_key = false;
-        for (int32_t key = 0; key < strip->tile_keys; key++) {
-            strip->bias[key][row] = (float)biases[key];
+        for (int32_t key = 0; key < q_tile->tile_keys; key++) {
+            q_tile->bias[key][row] = (float)biases[key];
             has_key |= biases[key] != -INFINITY;
         }
-        strip->has_key[row] = -has_key;
+        q_tile->has_key[row] = -has_key;
     }
     block->holds_no_bias = is_full;
 }
 
-static void fetch_scales(vea_strip *strip) {
-    const vea_launch *launch = strip->launch;
-    const vea_sequence *sequence = &strip->head.sequence;
-    const int32_t first_key = strip->tile * strip->tile_keys;
-    const int64_t first = flat_head(strip) * launch->kv_len + sequence->first_key + first_key;
-    strip->real_keys = vea_smaller(sequence->keys - first_key, strip->tile_keys);
-    for (int32_t key = 0; key < strip->tile_keys; key++) {
-        const bool exists = key < strip->real_keys;
-        strip->k_scale[key] = exists ? vea_k_scale_of(launch, &strip->head, first_key + key) : 0;
-        strip->key_offset[key] = exists && launch->key_offset ? launch->key_offset[first + key] : 0;
+static void fetch_scales(vea_q_tile *q_tile) {
+    const vea_launch *launch = q_tile->launch;
+    const vea_sequence *sequence = &q_tile->head.sequence;
+    const int32_t first_key = q_tile->key_tile * q_tile->tile_keys;
+    const int64_t first = flat_head(q_tile) * launch->kv_len + sequence->first_key + first_key;
+    q_tile->real_keys = vea_smaller(sequence->keys - first_key, q_tile->tile_keys);
+    for (int32_t key = 0; key < q_tile->tile_keys; key++) {
+        const bool exists = key < q_tile->real_keys;
+        q_tile->k_scale[key] = exists ? vea_k_scale_of(launch, &q_tile->head, first_key + key) : 0;
+        q_tile->key_offset[key] = exists && launch->key_offset ? launch->key_offset[first + key] : 0;
     }
-    strip->v_tile_scale = 1;
+    q_tile->v_tile_scale = 1;
     if (!launch->v_tile_scale)
         return;
     const int32_t span = launch->k_scale.span;
-    strip->v_tile_scale = *vea_v_tile_scale_at(
-        launch, vea_kv_head(launch, (int32_t)flat_head(strip)),
+    q_tile->v_tile_scale = *vea_v_tile_scale_at(
+        launch, vea_kv_head(launch, (int32_t)flat_head(q_tile)),
         vea_first_piece(&launch->mask, sequence->index, sequence->first_key, span) + first_key / span);
-    for (int32_t key = 0; key < strip->real_keys; key++) /* P cannot carry a NaN of K's */
-        strip->v_tile_scale = fmaf(strip->k_scale[key], 0, strip->v_tile_scale);
+    for (int32_t key = 0; key < q_tile->real_keys; key++) /* P cannot carry a NaN of K's */
+        q_tile->v_tile_scale = fmaf(q_tile->k_scale[key], 0, q_tile->v_tile_scale);
 }
 
 static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile) {
-    vea_strip *strip = &scratch->strip;
+    vea_q_tile *q_tile = &scratch->q_tile;
     bool visited = false;
-    strip->tile = tile;
-    memset(strip->kinds, 0, sizeof strip->kinds);
+    q_tile->key_tile = tile;
+    memset(q_tile->kinds, 0, sizeof q_tile->kinds);
     for (int32_t i = 0; i < scratch->block_count; i++) {
-        strip_block *block = &scratch->blocks[i];
-        strip->kinds[i] = vea_visit_kind(job->arithmetic, &block->mask, block->rows, tile);
-        if (strip->kinds[i] != VEA_TILE_SKIPPED)
-            see_tile(strip, block, strip->kinds[i] == VEA_TILE_FULL);
-        visited |= strip->kinds[i] != VEA_TILE_SKIPPED;
+        q_block *block = &scratch->blocks[i];
+        q_tile->kinds[i] = vea_visit_kind(job->arithmetic, &block->mask, block->rows, tile);
+        if (q_tile->kinds[i] != VEA_TILE_SKIPPED)
+            fill_biases(q_tile, block, q_tile->kinds[i] == VEA_TILE_FULL);
+        visited |= q_tile->kinds[i] != VEA_TILE_SKIPPED;
     }
     if (!visited)
         return;
-    fetch_scales(strip);
-    vea_fetch_tile(job->operands, strip);
-    for (int32_t row = 0; row < strip->rows; row++) {
-        if (vea_strip_kind(strip, row) == VEA_TILE_SKIPPED)
+    fetch_scales(q_tile);
+    vea_fetch_tile(job->operands, q_tile);
+    for (int32_t row = 0; row < q_tile->rows; row++) {
+        if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
-        scratch->totals.has_visible_key[row] |= strip->has_key[row] != 0;
-        strip->v_unit_change[row] = vea_follow_v_unit(&strip->v_units[row], strip->v_tile_scale);
+        scratch->totals.has_visible_key[row] |= q_tile->has_key[row] != 0;
+        q_tile->v_unit_change[row] = vea_follow_v_unit(&q_tile->v_units[row], q_tile->v_tile_scale);
     }
-    job->arithmetic->steps[job->path](strip, &scratch->workspace);
-    strip->is_new = false;
-    for (int32_t row = scratch->first_wanted; row < strip->rows; row++)
-        if (vea_strip_kind(strip, row) != VEA_TILE_SKIPPED)
-            vea_capture_tile(job->arithmetic, strip, row);
+    job->arithmetic->steps[job->path](q_tile, &scratch->workspace);
+    q_tile->is_new = false;
+    for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
+        if (vea_q_tile_kind(q_tile, row) != VEA_TILE_SKIPPED)
+            vea_capture_tile(job->arithmetic, q_tile, row);
 }
 
-static void run_strip(const void *context, int64_t index, void *memory) {
+static void run_q_tile(const void *context, int64_t index, void *memory) {
     const model_job *job = context;
     thread_scratch *scratch = memory;
-    vea_strip *strip = &scratch->strip;
-    if (!place_strip(job, index, scratch))
+    vea_q_tile *q_tile = &scratch->q_tile;
+    if (!place_q_tile(job, index, scratch))
         return;
-    start_strip(job, scratch);
+    start_q_tile(job, scratch);
     const int32_t parts = job->launch->splits;
-    const vea_span rows = {strip->first_row, scratch->blocks[scratch->block_count - 1].rows.to};
-    const vea_span reach = vea_tiles_in_reach(job->arithmetic, &strip->head, rows);
+    const vea_span rows = {q_tile->first_row, scratch->blocks[scratch->block_count - 1].rows.to};
+    const vea_span reach = vea_tiles_in_reach(job->arithmetic, &q_tile->head, rows);
     for (int32_t part = 0; part < parts; part++) {
-        const vea_span own =
-            parts > 1 ? vea_part_tiles(strip->head.mask, &strip->head.sequence, strip->tile_keys, parts, part)
-                      : reach;
-        start_part(job->arithmetic, strip);
+        const vea_span own = parts > 1 ? vea_part_tiles(q_tile->head.mask, &q_tile->head.sequence,
+                                                        q_tile->tile_keys, parts, part)
+                                       : reach;
+        start_part(job->arithmetic, q_tile);
         for (int32_t tile = own.from > reach.from ? own.from : reach.from;
              tile < vea_smaller(own.to, reach.to) && !vea_interrupt_requested(); tile++)
             add_tile(job, scratch, tile);
-        for (int32_t row = scratch->first_wanted; row < strip->rows; row++)
-            vea_add_part(job->arithmetic, strip, part, row, &scratch->totals);
+        for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
+            vea_add_part(job->arithmetic, q_tile, part, row, &scratch->totals);
     }
-    for (int32_t row = scratch->first_wanted; row < strip->rows; row++)
-        vea_finish_row(strip, &scratch->totals, job->work, row);
+    for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
+        vea_finish_row(q_tile, &scratch->totals, job->work, row);
 }
 
 vea_status vea_model_run(const vea_arithmetic *arithmetic, const vea_launch *launch,
@@ -203,11 +204,11 @@ vea_status vea_model_run(const vea_arithmetic *arithmetic, const vea_launch *lau
                      .operands = operands,
                      .work = work,
                      .path = vea_cpu_path_in_use(),
-                     .strips_per_head = vea_row_block_count(&launch->mask, rows_of(work), VEA_STRIP_ROWS)};
+                     .q_tiles_per_head = vea_row_block_count(&launch->mask, rows_of(work), VEA_Q_TILE_ROWS)};
     vea_finish_padding(launch, work);
     vea_status status = vea_find_vanishing_heads(launch, operands, work, &job.vanishing);
     if (status == VEA_OK)
-        status = vea_run_tasks(run_strip, &job, job.strips_per_head * work->batches * work->heads,
+        status = vea_run_tasks(run_q_tile, &job, job.q_tiles_per_head * work->batches * work->heads,
                                sizeof(thread_scratch));
     vea_tensor_release(&job.vanishing);
     return status;

@@ -6,46 +6,28 @@
 
 #include "cpu/paths.h"
 #include "model/hardware.h"
-#include "model/instructions.ffi.h"
+#include "model/hopper_floats.h"
 #include "model/wide_scores.h"
 
 enum { TILE_KEYS = VEA_HOPPER_TILE_KEYS };
 
-float vea_hopper_fitting_bias(float score, float slope) {
-    const double product = (double)score * slope; /* exact */
-    const float nearest = fmaf(-score, slope, VEA_HOPPER_TOP_CODE);
-    /* Of the two ways to ask whether it was rounded up, take the one whose subtraction is exact. */
-    const bool too_large = fabs(product) < 0x1p40 ? product > (double)VEA_HOPPER_TOP_CODE - nearest
-                                                  : product + nearest > VEA_HOPPER_TOP_CODE;
-    return too_large && isfinite(product) ? nextafterf(nearest, -INFINITY) : nearest;
-}
-
-void vea_hopper_follow(vea_strip *strip, int32_t row, float fitting, float bias) {
-    float *old = &strip->carried[VEA_HOPPER_BIAS][row],
-          *lowest = &strip->carried[VEA_HOPPER_LOWEST_BIAS][row];
-    strip->rescale[row] = vea_ex2((bias - *old) / VEA_HOPPER_CODES_PER_OCTAVE);
-    strip->m[row] = fmaf(bias, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
-    *lowest = fminf(*lowest, fitting);
-    *old = bias;
-}
-
 /* From the integer scores in qk, sets qk, m, rescale and p. */
-static void weigh_integers(vea_strip *strip, int32_t row) {
-    const float row_slope = strip->q_scale[row] * (strip->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
+static void weigh_integers(vea_q_tile *q_tile, int32_t row) {
+    const float row_slope = q_tile->q_scale[row] * (q_tile->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
     float fitting = NAN; /* fminf passes over it */
     for (int32_t key = 0; key < TILE_KEYS; key++) {
-        if (vea_strip_is_visible(strip, row, key))
-            fitting =
-                fminf(fitting, vea_hopper_fitting_bias(strip->qk[key][row], row_slope * strip->k_scale[key]));
+        if (vea_q_tile_is_visible(q_tile, row, key))
+            fitting = fminf(fitting,
+                            vea_hopper_fitting_bias(q_tile->qk[key][row], row_slope * q_tile->k_scale[key]));
         else
-            strip->qk[key][row] = -INFINITY;
+            q_tile->qk[key][row] = -INFINITY;
     }
-    const float bias = fminf(fitting, strip->carried[VEA_HOPPER_LOWEST_BIAS][row] + VEA_HOPPER_DEEPEST_TILE);
-    vea_hopper_follow(strip, row, fitting, bias);
+    const float bias = fminf(fitting, q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row] + VEA_HOPPER_DEEPEST_TILE);
+    vea_hopper_follow(q_tile, row, fitting, bias);
     for (int32_t key = 0; key < TILE_KEYS; key++) {
-        const float code = fmaf(strip->qk[key][row], row_slope * strip->k_scale[key], bias);
-        strip->p[key][row] =
-            vea_strip_is_visible(strip, row, key) ? (uint8_t)fminf(fmaxf(rintf(code), 0), UINT8_MAX) : 0;
+        const float code = fmaf(q_tile->qk[key][row], row_slope * q_tile->k_scale[key], bias);
+        q_tile->p[key][row] =
+            vea_q_tile_is_visible(q_tile, row, key) ? (uint8_t)fminf(fmaxf(rintf(code), 0), UINT8_MAX) : 0;
     }
 }
 
@@ -56,41 +38,41 @@ static float tile_product(const uint8_t *packed_p, const uint8_t *values) {
     return sum;
 }
 
-static void add_to_totals(vea_strip *strip, int32_t row) {
+static void add_to_totals(vea_q_tile *q_tile, int32_t row) {
     uint8_t packed_p[TILE_KEYS], ones[TILE_KEYS];
     for (int32_t key = 0; key < TILE_KEYS; key++)
-        packed_p[vea_packed_position(key)] = strip->p[key][row];
+        packed_p[vea_packed_position(key)] = q_tile->p[key][row];
     memset(ones, VEA_E4M3_ONE, sizeof ones);
-    strip->d[0][row] = fmaf(strip->d[0][row], strip->rescale[row], tile_product(packed_p, ones));
-    for (int32_t channel = 0; channel < strip->launch->v_dim; channel++) {
-        strip->pv[channel][row] = tile_product(packed_p, strip->v[channel]);
-        strip->ro[channel][row] =
-            fmaf(strip->ro[channel][row], strip->rescale[row] * strip->v_unit_change[row],
-                 strip->pv[channel][row]);
+    q_tile->d[0][row] = fmaf(q_tile->d[0][row], q_tile->rescale[row], tile_product(packed_p, ones));
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++) {
+        q_tile->pv[channel][row] = tile_product(packed_p, q_tile->v[channel]);
+        q_tile->ro[channel][row] =
+            fmaf(q_tile->ro[channel][row], q_tile->rescale[row] * q_tile->v_unit_change[row],
+                 q_tile->pv[channel][row]);
     }
 }
 
-static void step(vea_strip *strip, vea_workspace *workspace) {
-    const bool wide = vea_has_wide_qk(strip->launch);
-    for (int32_t row = 0; row < strip->rows; row++) {
-        if (vea_strip_kind(strip, row) == VEA_TILE_SKIPPED)
+static void step(vea_q_tile *q_tile, vea_workspace *workspace) {
+    const bool wide = vea_has_wide_qk(q_tile->launch);
+    for (int32_t row = 0; row < q_tile->rows; row++) {
+        if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
-        for (int32_t key = 0; key < strip->real_keys; key++)
-            strip->qk[key][row] =
-                wide ? vea_wide_score(strip, row, key) : (float)vea_strip_score(strip, row, key);
-        if (vea_hopper_weighs_floats(strip, row))
-            vea_hopper_weigh_floats(strip, workspace, row, row + 1);
+        for (int32_t key = 0; key < q_tile->real_keys; key++)
+            q_tile->qk[key][row] =
+                wide ? vea_wide_score(q_tile, row, key) : (float)vea_q_tile_score(q_tile, row, key);
+        if (vea_hopper_weighs_floats(q_tile, row))
+            vea_hopper_weigh_floats(q_tile, workspace, row, row + 1);
         else
-            weigh_integers(strip, row);
-        add_to_totals(strip, row);
+            weigh_integers(q_tile, row);
+        add_to_totals(q_tile, row);
     }
 }
 
-static void start_row(vea_strip *strip, int32_t row) {
-    strip->carried[VEA_HOPPER_BIAS][row] = strip->carried[VEA_HOPPER_LOWEST_BIAS][row] =
+static void start_row(vea_q_tile *q_tile, int32_t row) {
+    q_tile->carried[VEA_HOPPER_BIAS][row] = q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row] =
         VEA_HOPPER_NO_KEY_YET;
-    strip->m[row] = fmaf(VEA_HOPPER_NO_KEY_YET, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
-    strip->d[0][row] = strip->q_scale[row] * 0; /* a NaN scale must reach lse, and P cannot carry it */
+    q_tile->m[row] = fmaf(VEA_HOPPER_NO_KEY_YET, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
+    q_tile->d[0][row] = q_tile->q_scale[row] * 0; /* a NaN scale must reach lse, and P cannot carry it */
 }
 
 const vea_arithmetic vea_hopper_arithmetic = {

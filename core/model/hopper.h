@@ -2,11 +2,14 @@
 #ifndef VEA_MODEL_HOPPER_H
 #define VEA_MODEL_HOPPER_H
 
-#include "model/strip.h"
+#include <math.h>
+
+#include "model/instructions.ffi.h"
+#include "model/q_tile.h"
 
 enum { VEA_HOPPER_BLOCK_ROWS = 64, VEA_HOPPER_TILE_KEYS = 128 };
 
-_Static_assert((int)VEA_HOPPER_TILE_KEYS <= (int)VEA_MAX_TILE_KEYS, "a strip must hold a tile");
+_Static_assert((int)VEA_HOPPER_TILE_KEYS <= (int)VEA_MAX_TILE_KEYS, "a q_tile must hold a tile");
 
 #define VEA_HOPPER_CODES_PER_OCTAVE 8.0F
 #define VEA_HOPPER_TOP_CODE 126.0F
@@ -17,25 +20,36 @@ _Static_assert((int)VEA_HOPPER_TILE_KEYS <= (int)VEA_MAX_TILE_KEYS, "a strip mus
 enum { VEA_HOPPER_BIAS, VEA_HOPPER_LOWEST_BIAS }; /* what a row carries */
 
 /* Whether scores become logits before they are weighed. */
-static inline bool vea_hopper_transforms(const vea_strip *strip, int32_t row) {
-    return strip->launch->mask.softcap > 0 || strip->launch->key_offset ||
-           vea_strip_kind(strip, row) == VEA_TILE_BIASED;
+static inline bool vea_hopper_transforms(const vea_q_tile *q_tile, int32_t row) {
+    return q_tile->launch->mask.softcap > 0 || q_tile->launch->key_offset ||
+           vea_q_tile_kind(q_tile, row) == VEA_TILE_BIASED;
 }
 
-static inline bool vea_hopper_weighs_floats(const vea_strip *strip, int32_t row) {
-    return vea_has_wide_qk(strip->launch) || vea_hopper_transforms(strip, row);
+static inline bool vea_hopper_weighs_floats(const vea_q_tile *q_tile, int32_t row) {
+    return vea_has_wide_qk(q_tile->launch) || vea_hopper_transforms(q_tile, row);
 }
 
 /* The largest FP32 bias that keeps score * slope + bias at or under the top code. */
-float vea_hopper_fitting_bias(float score, float slope);
+static inline float vea_hopper_fitting_bias(float score, float slope) {
+    const double product = (double)score * slope; /* exact */
+    const float nearest = fmaf(-score, slope, VEA_HOPPER_TOP_CODE);
+    /* Of the two ways to ask whether it was rounded up, take the one whose subtraction is exact. */
+    const bool too_large = fabs(product) < 0x1p40 ? product > (double)VEA_HOPPER_TOP_CODE - nearest
+                                                  : product + nearest > VEA_HOPPER_TOP_CODE;
+    return too_large && isfinite(product) ? nextafterf(nearest, -INFINITY) : nearest;
+}
 
 /* Sets a row's m, rescale and what it carries, for a tile in which its bias is this. */
-void vea_hopper_follow(vea_strip *strip, int32_t row, float fitting, float bias);
+static inline void vea_hopper_follow(vea_q_tile *q_tile, int32_t row, float fitting, float bias) {
+    float *old = &q_tile->carried[VEA_HOPPER_BIAS][row],
+          *lowest = &q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row];
+    q_tile->rescale[row] = vea_ex2((bias - *old) / VEA_HOPPER_CODES_PER_OCTAVE);
+    q_tile->m[row] = fmaf(bias, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
+    *lowest = fminf(*lowest, fitting);
+    *old = bias;
+}
 
-/* From the scores in qk, sets qk, m, rescale and p of some rows of one block. */
-void vea_hopper_weigh_floats(vea_strip *strip, vea_workspace *workspace, int32_t from, int32_t to);
-
-void vea_hopper_step_avx2(vea_strip *strip, vea_workspace *workspace);
-void vea_hopper_step_avx512(vea_strip *strip, vea_workspace *workspace);
+void vea_hopper_step_avx2(vea_q_tile *q_tile, vea_workspace *workspace);
+void vea_hopper_step_avx512(vea_q_tile *q_tile, vea_workspace *workspace);
 
 #endif

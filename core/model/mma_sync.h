@@ -2,7 +2,7 @@
 #ifndef VEA_MODEL_MMA_SYNC_H
 #define VEA_MODEL_MMA_SYNC_H
 
-#include "model/strip.h"
+#include "model/q_tile.h"
 
 enum { VEA_MMA_SYNC_BLOCK_ROWS = 128, VEA_MMA_SYNC_TILE_KEYS = 64, VEA_MMA_SYNC_D_PARTS = 4 };
 
@@ -13,11 +13,11 @@ enum { VEA_MMA_SYNC_BLOCK_ROWS = 128, VEA_MMA_SYNC_TILE_KEYS = 64, VEA_MMA_SYNC_
 #define VEA_MMA_SYNC_HEADROOM 8.807F
 
 /* A block's last two tiles apply the Q and K scales to the scores; the others fold them into the exponent. */
-static inline bool vea_mma_sync_dequantizes(const vea_strip *strip) {
-    return strip->tile + 2 >= strip->tiles_in_reach;
+static inline bool vea_mma_sync_dequantizes(const vea_q_tile *q_tile) {
+    return q_tile->key_tile + 2 >= q_tile->tiles_in_reach;
 }
 
-void vea_mma_sync_step_avx2(vea_strip *strip, vea_workspace *workspace);
-void vea_mma_sync_step_avx512(vea_strip *strip, vea_workspace *workspace);
+void vea_mma_sync_step_avx2(vea_q_tile *q_tile, vea_workspace *workspace);
+void vea_mma_sync_step_avx512(vea_q_tile *q_tile, vea_workspace *workspace);
 
 #endif

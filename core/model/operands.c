@@ -1,4 +1,4 @@
-/* Brings a strip's Q, and a tile's K and V, into the kernel contract's form. The models do this as they go,
+/* Brings a Q tile's Q, and a tile's K and V, into the kernel contract's form. The models do this as they go,
  * so that they need no copy of a whole tensor. */
 #include "model/operands.h"
 
@@ -18,12 +18,12 @@ static void copy_bytes(void *to, const uint8_t *from, int64_t stride, int32_t co
 }
 
 /* Copies `count` rows of a head, `padded` apart, with zeros in the channels that are left over. */
-static void copy_rows(void *to, const vea_strip *strip, const vea_tensor *tensor, int32_t head, int32_t first,
-                      int32_t count, int32_t padded) {
+static void copy_rows(void *to, const vea_q_tile *q_tile, const vea_tensor *tensor, int32_t head,
+                      int32_t first, int32_t count, int32_t padded) {
     const int32_t channels = (int32_t)tensor->shape[3];
     for (int32_t row = 0; row < count; row++) {
         uint8_t *target = (uint8_t *)to + row * padded;
-        copy_bytes(target, vea_row_at(tensor, VEA_BHND, strip->head.sequence.batch, head, first + row),
+        copy_bytes(target, vea_row_at(tensor, VEA_BHND, q_tile->head.sequence.batch, head, first + row),
                    tensor->stride[3], channels);
         memset(target + channels, 0, padded - channels);
     }
@@ -41,82 +41,83 @@ static void transpose(uint8_t square[RUN * RUN]) {
     }
 }
 
-static void pack_run(vea_strip *strip, const vea_tensor *v, int32_t kv_head, int32_t first_key, int32_t run) {
-    const int32_t padded = strip->launch->padded_v_dim, keys = vea_clamp(strip->real_keys - run, 0, RUN);
+static void pack_run(vea_q_tile *q_tile, const vea_tensor *v, int32_t kv_head, int32_t first_key,
+                     int32_t run) {
+    const int32_t padded = q_tile->launch->padded_v_dim, keys = vea_clamp(q_tile->real_keys - run, 0, RUN);
     uint8_t rows[RUN * VEA_MAX_CHANNELS], square[RUN * RUN];
-    copy_rows(rows, strip, v, kv_head, first_key + run, keys, padded);
+    copy_rows(rows, q_tile, v, kv_head, first_key + run, keys, padded);
     memset(rows + keys * padded, 0, (RUN - keys) * padded);
-    for (int32_t first = 0; first < strip->launch->v_dim; first += RUN) {
+    for (int32_t first = 0; first < q_tile->launch->v_dim; first += RUN) {
         for (int32_t key = 0; key < RUN; key++)
             memcpy(square + vea_packed_position(key) * RUN, rows + key * padded + first, RUN);
         transpose(square);
         for (int32_t channel = 0; channel < RUN; channel++)
-            memcpy(&strip->v[first + channel][run], square + channel * RUN, RUN);
+            memcpy(&q_tile->v[first + channel][run], square + channel * RUN, RUN);
     }
 }
 
-static void copy_packed(vea_strip *strip, const vea_tensor *v, int32_t kv_head, int32_t first_key) {
-    const int32_t positions = (strip->real_keys + RUN - 1) / RUN * RUN;
-    for (int32_t channel = 0; channel < strip->launch->v_dim; channel++) {
-        const uint8_t *values = vea_row_at(v, VEA_BHND, strip->head.sequence.batch, kv_head, channel);
-        copy_bytes(strip->v[channel], values + first_key * v->stride[3], v->stride[3], positions);
-        for (int32_t key = strip->real_keys; key < strip->tile_keys; key++)
-            strip->v[channel][vea_packed_position(key)] = 0;
+static void copy_packed(vea_q_tile *q_tile, const vea_tensor *v, int32_t kv_head, int32_t first_key) {
+    const int32_t positions = (q_tile->real_keys + RUN - 1) / RUN * RUN;
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++) {
+        const uint8_t *values = vea_row_at(v, VEA_BHND, q_tile->head.sequence.batch, kv_head, channel);
+        copy_bytes(q_tile->v[channel], values + first_key * v->stride[3], v->stride[3], positions);
+        for (int32_t key = q_tile->real_keys; key < q_tile->tile_keys; key++)
+            q_tile->v[channel][vea_packed_position(key)] = 0;
     }
 }
 
 /* Only a NaN could tell V at a key that no row sees from the zeros that a kernel is given there. */
-static void clear_hidden_values(vea_strip *strip, int32_t kv_head) {
-    const int32_t channels = strip->launch->v_dim, first_key = strip->tile * strip->tile_keys;
+static void clear_hidden_values(vea_q_tile *q_tile, int32_t kv_head) {
+    const int32_t channels = q_tile->launch->v_dim, first_key = q_tile->key_tile * q_tile->tile_keys;
     uint8_t largest = 0, live[VEA_MAX_TILE_KEYS];
     for (int32_t channel = 0; channel < channels; channel++)
-        for (int32_t position = 0; position < strip->tile_keys; position++)
-            largest =
-                (strip->v[channel][position] & 0x7f) > largest ? strip->v[channel][position] & 0x7f : largest;
+        for (int32_t position = 0; position < q_tile->tile_keys; position++)
+            largest = (q_tile->v[channel][position] & 0x7f) > largest ? q_tile->v[channel][position] & 0x7f
+                                                                      : largest;
     if (largest < 0x7f)
         return;
-    vea_find_live_keys(strip->head.mask, &strip->head.sequence, kv_head,
-                       (vea_span){first_key, first_key + strip->tile_keys}, live);
-    for (int32_t key = 0; key < strip->tile_keys; key++)
+    vea_find_live_keys(q_tile->head.mask, &q_tile->head.sequence, kv_head,
+                       (vea_span){first_key, first_key + q_tile->tile_keys}, live);
+    for (int32_t key = 0; key < q_tile->tile_keys; key++)
         for (int32_t channel = 0; !live[key] && channel < channels; channel++)
-            strip->v[channel][vea_packed_position(key)] = 0;
+            q_tile->v[channel][vea_packed_position(key)] = 0;
 }
 
 /* With zeros in the channels that are left over. */
-static void widen_row(float *to, int64_t stride, const vea_strip *strip, const vea_tensor *tensor,
+static void widen_row(float *to, int64_t stride, const vea_q_tile *q_tile, const vea_tensor *tensor,
                       int32_t head, int32_t row) {
     vea_convert(VEA_F32, to, stride, tensor->dtype,
-                vea_row_at(tensor, VEA_BHND, strip->head.sequence.batch, head, row), tensor->stride[3],
+                vea_row_at(tensor, VEA_BHND, q_tile->head.sequence.batch, head, row), tensor->stride[3],
                 tensor->shape[3]);
-    for (int64_t channel = tensor->shape[3]; channel < strip->launch->padded_dim; channel++)
+    for (int64_t channel = tensor->shape[3]; channel < q_tile->launch->padded_dim; channel++)
         to[channel * stride] = 0;
 }
 
-void vea_fetch_queries(const vea_operands *operands, vea_strip *strip) {
-    const int32_t first_row = strip->head.sequence.first_row + strip->first_row;
-    if (!vea_has_wide_qk(strip->launch)) {
-        copy_rows(strip->q, strip, &operands->q, strip->head.head, first_row, strip->rows,
-                  strip->launch->padded_dim);
+void vea_fetch_queries(const vea_operands *operands, vea_q_tile *q_tile) {
+    const int32_t first_row = q_tile->head.sequence.first_row + q_tile->first_row;
+    if (!vea_has_wide_qk(q_tile->launch)) {
+        copy_rows(q_tile->q, q_tile, &operands->q, q_tile->head.head, first_row, q_tile->rows,
+                  q_tile->launch->padded_dim);
         return;
     }
-    for (int32_t row = 0; row < strip->rows; row++)
-        widen_row(&strip->wide_q[0][0] + row, VEA_STRIP_ROWS, strip, &operands->q, strip->head.head,
+    for (int32_t row = 0; row < q_tile->rows; row++)
+        widen_row(&q_tile->wide_q[0][0] + row, VEA_Q_TILE_ROWS, q_tile, &operands->q, q_tile->head.head,
                   first_row + row);
 }
 
-void vea_fetch_tile(const vea_operands *operands, vea_strip *strip) {
-    const int32_t kv_head = vea_kv_head(strip->launch, strip->head.head);
-    const int32_t first_key = strip->head.sequence.first_key + strip->tile * strip->tile_keys;
-    if (vea_has_wide_qk(strip->launch))
-        for (int32_t key = 0; key < strip->real_keys; key++)
-            widen_row(strip->wide_k[key], 1, strip, &operands->k, kv_head, first_key + key);
+void vea_fetch_tile(const vea_operands *operands, vea_q_tile *q_tile) {
+    const int32_t kv_head = vea_kv_head(q_tile->launch, q_tile->head.head);
+    const int32_t first_key = q_tile->head.sequence.first_key + q_tile->key_tile * q_tile->tile_keys;
+    if (vea_has_wide_qk(q_tile->launch))
+        for (int32_t key = 0; key < q_tile->real_keys; key++)
+            widen_row(q_tile->wide_k[key], 1, q_tile, &operands->k, kv_head, first_key + key);
     else
-        copy_rows(strip->k, strip, &operands->k, kv_head, first_key, strip->real_keys,
-                  strip->launch->padded_dim);
+        copy_rows(q_tile->k, q_tile, &operands->k, kv_head, first_key, q_tile->real_keys,
+                  q_tile->launch->padded_dim);
     if (operands->v_packed)
-        copy_packed(strip, &operands->v, kv_head, first_key);
+        copy_packed(q_tile, &operands->v, kv_head, first_key);
     else
-        for (int32_t run = 0; run < strip->tile_keys; run += RUN)
-            pack_run(strip, &operands->v, kv_head, first_key, run);
-    clear_hidden_values(strip, kv_head);
+        for (int32_t run = 0; run < q_tile->tile_keys; run += RUN)
+            pack_run(q_tile, &operands->v, kv_head, first_key, run);
+    clear_hidden_values(q_tile, kv_head);
 }

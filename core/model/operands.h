@@ -1,12 +1,12 @@
-/* Reading Q, K and V into a strip. */
+/* Reading Q, K and V into a Q tile. */
 #ifndef VEA_MODEL_OPERANDS_H
 #define VEA_MODEL_OPERANDS_H
 
-#include "model/strip.h"
+#include "model/q_tile.h"
 
-void vea_fetch_queries(const vea_operands *operands, vea_strip *strip);
+void vea_fetch_queries(const vea_operands *operands, vea_q_tile *q_tile);
 
 /* V is zero past the tile's real keys, and finite at those that no row sees, whatever the caller's holds. */
-void vea_fetch_tile(const vea_operands *operands, vea_strip *strip);
+void vea_fetch_tile(const vea_operands *operands, vea_q_tile *q_tile);
 
 #endif

@@ -7,57 +7,58 @@
 #include "tensor/scalar.h"
 
 /* As the problem's tensors count it. */
-static int32_t query_of(const vea_strip *strip, int32_t row) {
-    return strip->head.sequence.first_row + strip->first_row + row;
+static int32_t query_of(const vea_q_tile *q_tile, int32_t row) {
+    return q_tile->head.sequence.first_row + q_tile->first_row + row;
 }
 
-/* Copies a row's `count` values, which lie VEA_STRIP_ROWS apart, if the checkpoint is wanted. */
+/* Copies a row's `count` values, which lie VEA_Q_TILE_ROWS apart, if the checkpoint is wanted. */
 static void capture_floats(float *checkpoint, int64_t at, const void *columns, int32_t row, int64_t count,
                            float unit) {
     for (int64_t i = 0; checkpoint && i < count; i++)
-        checkpoint[at * count + i] = ((const float *)columns)[i * VEA_STRIP_ROWS + row] * unit;
+        checkpoint[at * count + i] = ((const float *)columns)[i * VEA_Q_TILE_ROWS + row] * unit;
 }
 
-void vea_capture_tile(const vea_arithmetic *arithmetic, const vea_strip *strip, int32_t row) {
-    const vea_capture *capture = &strip->launch->capture;
-    const int64_t at = vea_capture_tile_row(&capture->window, strip->head.sequence.batch, strip->head.head,
-                                            strip->tile, query_of(strip, row));
+void vea_capture_tile(const vea_arithmetic *arithmetic, const vea_q_tile *q_tile, int32_t row) {
+    const vea_capture *capture = &q_tile->launch->capture;
+    const int64_t at = vea_capture_tile_row(&capture->window, q_tile->head.sequence.batch, q_tile->head.head,
+                                            q_tile->key_tile, query_of(q_tile, row));
     if (at < 0)
         return;
-    const int32_t channels = strip->launch->v_dim;
-    capture_floats(capture->qk, at, strip->qk, row, strip->tile_keys, 1);
-    capture_floats(capture->m, at, strip->m, row, 1, 1);
-    capture_floats(capture->rescale, at, strip->rescale, row, 1, 1);
-    capture_floats(capture->d, at, strip->d, row, arithmetic->d_parts, 1);
-    capture_floats(capture->ro, at, strip->ro, row, channels, strip->v_units[row].size);
-    for (int32_t key = 0; capture->p && key < strip->tile_keys; key++)
-        capture->p[at * strip->tile_keys + key] = strip->p[key][row];
+    const int32_t channels = q_tile->launch->v_dim;
+    capture_floats(capture->qk, at, q_tile->qk, row, q_tile->tile_keys, 1);
+    capture_floats(capture->m, at, q_tile->m, row, 1, 1);
+    capture_floats(capture->rescale, at, q_tile->rescale, row, 1, 1);
+    capture_floats(capture->d, at, q_tile->d, row, arithmetic->d_parts, 1);
+    capture_floats(capture->ro, at, q_tile->ro, row, channels, q_tile->v_units[row].size);
+    for (int32_t key = 0; capture->p && key < q_tile->tile_keys; key++)
+        capture->p[at * q_tile->tile_keys + key] = q_tile->p[key][row];
     if (arithmetic->pv_dtype == VEA_F32) {
-        capture_floats(capture->pv, at, strip->pv, row, channels, strip->v_units[row].size);
+        capture_floats(capture->pv, at, q_tile->pv, row, channels, q_tile->v_units[row].size);
         return;
     }
     for (int32_t channel = 0; capture->pv && channel < channels; channel++)
-        ((uint16_t *)capture->pv)[at * channels + channel] = vea_f32_to_f16(strip->pv[channel][row]);
+        ((uint16_t *)capture->pv)[at * channels + channel] = vea_f32_to_f16(q_tile->pv[channel][row]);
 }
 
-void vea_add_part(const vea_arithmetic *arithmetic, const vea_strip *strip, int32_t part, int32_t row,
+void vea_add_part(const vea_arithmetic *arithmetic, const vea_q_tile *q_tile, int32_t part, int32_t row,
                   vea_totals *totals) {
     const float sum = arithmetic->d_parts == 1
-                          ? strip->d[0][row]
-                          : (strip->d[0][row] + strip->d[1][row]) + (strip->d[2][row] + strip->d[3][row]);
-    const float d = isnan(strip->v_units[row].size) ? NAN : sum;
-    const bool is_split = strip->launch->splits > 1;
-    const float unit = is_split ? strip->v_units[row].size : 1;
-    const float m = part ? fmaxf(totals->m[row], strip->m[row]) : strip->m[row];
-    const float kept = part ? vea_ex2(totals->m[row] - m) : 0, weight = part ? vea_ex2(strip->m[row] - m) : 1;
-    for (int32_t channel = 0; channel < strip->launch->v_dim; channel++) {
+                          ? q_tile->d[0][row]
+                          : (q_tile->d[0][row] + q_tile->d[1][row]) + (q_tile->d[2][row] + q_tile->d[3][row]);
+    const float d = isnan(q_tile->v_units[row].size) ? NAN : sum;
+    const bool is_split = q_tile->launch->splits > 1;
+    const float unit = is_split ? q_tile->v_units[row].size : 1;
+    const float m = part ? fmaxf(totals->m[row], q_tile->m[row]) : q_tile->m[row];
+    const float rescale = part ? vea_ex2(totals->m[row] - m) : 0,
+                weight = part ? vea_ex2(q_tile->m[row] - m) : 1;
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++) {
         float *total = &totals->ro[row][channel];
-        const float own = strip->ro[channel][row] * unit;
-        *total = part ? fmaf(own, weight, *total * kept) : own;
+        const float own = q_tile->ro[channel][row] * unit;
+        *total = part ? fmaf(own, weight, *total * rescale) : own;
     }
-    totals->d[row] = part ? fmaf(d, weight, totals->d[row] * kept) : d;
+    totals->d[row] = part ? fmaf(d, weight, totals->d[row] * rescale) : d;
     totals->m[row] = m;
-    totals->v_unit[row] = is_split ? 1 : strip->v_units[row].size;
+    totals->v_unit[row] = is_split ? 1 : q_tile->v_units[row].size;
 }
 
 static void store_row(const vea_launch *launch, const vea_window *work, int32_t batch, int32_t head,
@@ -74,11 +75,11 @@ static void store_row(const vea_launch *launch, const vea_window *work, int32_t 
         launch->lse[(b * work->heads + h) * work->rows + r] = lse;
 }
 
-void vea_finish_row(const vea_strip *strip, const vea_totals *totals, const vea_window *work, int32_t row) {
-    const vea_launch *launch = strip->launch;
-    const vea_sequence *sequence = &strip->head.sequence;
-    const int32_t head = strip->head.head, query = query_of(strip, row);
-    const float offset = launch->mask.softcap > 0 ? 0 : strip->lse_offset[row]; /* a cap has had it */
+void vea_finish_row(const vea_q_tile *q_tile, const vea_totals *totals, const vea_window *work, int32_t row) {
+    const vea_launch *launch = q_tile->launch;
+    const vea_sequence *sequence = &q_tile->head.sequence;
+    const int32_t head = q_tile->head.head, query = query_of(q_tile, row);
+    const float offset = launch->mask.softcap > 0 ? 0 : q_tile->lse_offset[row]; /* a cap has had it */
     float total = totals->d[row], m = totals->m[row], reciprocal = vea_rcp(total), keys_share = 1;
     if (launch->mask.sinks) {
         const float unlimited = (launch->mask.sinks[head] - offset) * (float)M_LOG2E;

@@ -2,7 +2,7 @@
 #ifndef VEA_MODEL_VISITS_H
 #define VEA_MODEL_VISITS_H
 
-#include "model/strip.h"
+#include "model/q_tile.h"
 
 /* For each head of `work`, whether its logits are too small for a faint bias to matter. Absent if the launch
  * has no bias. */

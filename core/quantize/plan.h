@@ -46,4 +46,9 @@ typedef struct vea_quantize_plan {
     bool kv_is_kept; /* the parts of K and V hold what an earlier call put there */
 } vea_quantize_plan;
 
+/* Contiguous scales [batch, head, group], as a kernel takes them. */
+static inline vea_row_scales vea_row_scales_of(const vea_tensor *scales, vea_groups groups) {
+    return (vea_row_scales){scales->data, (int32_t)scales->shape[2], groups.span, groups.ways, groups.run};
+}
+
 #endif

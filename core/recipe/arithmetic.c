@@ -65,10 +65,11 @@ vea_status vea_arithmetic_of(const vea_recipe *recipe, vea_arithmetic *arithmeti
     if (recipe->tile_keys < 0 || recipe->tile_keys > VEA_RECIPE_MAX_TILE_KEYS)
         return vea_fail(VEA_INVALID, "tile_keys must be from 1 to %d, not %d", VEA_RECIPE_MAX_TILE_KEYS,
                         recipe->tile_keys);
-    if (mean_rows && (!recipe->smooth_q || (uint32_t)mean_rows > VEA_MAX_AXIS || mean_rows % VEA_PANEL_ROWS))
+    if (mean_rows &&
+        (!recipe->smooth_q || (uint32_t)mean_rows > VEA_MAX_AXIS || mean_rows % VEA_SUBTILE_ROWS))
         return vea_fail(VEA_INVALID,
                         "smooth_q must be true, or the rows that share a mean: a multiple of %d, not %d",
-                        VEA_PANEL_ROWS, mean_rows);
+                        VEA_SUBTILE_ROWS, mean_rows);
     *arithmetic = (vea_arithmetic){.smooth_q = recipe->smooth_q,
                                    .smooth_k = recipe->smooth_k,
                                    .smooth_v = recipe->smooth_v,

@@ -33,7 +33,7 @@ typedef struct kv_head {
 static int32_t slab_rows_of(const vea_recipe_setting *setting, int32_t operand) {
     const int32_t tile_keys = setting->job.arithmetic.tile_keys;
     if (setting->device.kind == VEA_CPU)
-        return operand == Q ? VEA_PANEL_ROWS : tile_keys;
+        return operand == Q ? VEA_SUBTILE_ROWS : tile_keys;
     return operand == Q ? VEA_MAX_AXIS : (int32_t)vea_pieces(GPU_SLAB_KEYS, tile_keys) * tile_keys;
 }
 

@@ -25,15 +25,15 @@ typedef struct cpu_pass {
 typedef struct row_block {
     const cpu_pass *pass;
     const vea_recipe_head *head;
-    int32_t panel_count;
-    vea_recipe_panel panels[MOST_BLOCK_ROWS / VEA_PANEL_ROWS];
-    vea_panel_line *scores, *biases;
-    vea_panel_line *q_means, *key_offsets; /* each lane stands for one of the block's means of Q */
+    int32_t subtile_count;
+    vea_recipe_subtile subtiles[MOST_BLOCK_ROWS / VEA_SUBTILE_ROWS];
+    vea_subtile_line *scores, *biases;
+    vea_subtile_line *q_means, *key_offsets; /* each lane stands for one of the block's means of Q */
     vea_slab q, k, v;
 } row_block;
 
-static vea_panel_line *carve_lines(vea_carver *carver, int32_t count) {
-    return (vea_panel_line *)vea_carve(carver, (double)count * VEA_PANEL_ROWS);
+static vea_subtile_line *carve_lines(vea_carver *carver, int32_t count) {
+    return (vea_subtile_line *)vea_carve(carver, (double)count * VEA_SUBTILE_ROWS);
 }
 
 static vea_slab carve_slab(vea_carver *carver, const vea_plane *plane) {
@@ -46,13 +46,14 @@ static void carve_block(row_block *block, vea_carver *carver) {
     const vea_recipe_head *head = block->head;
     const vea_arithmetic *arithmetic = &block->pass->job.arithmetic;
     const int32_t keys = vea_smaller(arithmetic->tile_keys, head->sequence.keys);
-    /* An accumulator that is empty after each tile can serve all the panels, and stays in the cache. */
+    /* An accumulator that is empty after each tile can serve all the subtiles, and stays in the cache. */
     const bool is_shared = arithmetic->flush && arithmetic->tile_keys % arithmetic->flush == 0;
-    for (vea_recipe_panel *panel = block->panels; panel < block->panels + block->panel_count; panel++) {
-        panel->q = carve_lines(carver, head->q.columns);
-        panel->total = carve_lines(carver, head->v.columns);
-        panel->accumulator = panel > block->panels && is_shared ? block->panels->accumulator
-                                                                : carve_lines(carver, head->v.columns);
+    for (vea_recipe_subtile *subtile = block->subtiles; subtile < block->subtiles + block->subtile_count;
+         subtile++) {
+        subtile->q = carve_lines(carver, head->q.columns);
+        subtile->total = carve_lines(carver, head->v.columns);
+        subtile->accumulator = subtile > block->subtiles && is_shared ? block->subtiles->accumulator
+                                                                      : carve_lines(carver, head->v.columns);
     }
     block->q_means = carve_lines(carver, head->q.columns);
     block->scores = carve_lines(carver, keys);
@@ -81,56 +82,56 @@ static void finish_slab(const vea_slab *slab, const vea_tensor *given) {
     vea_slab_read(&(vea_slab){&plane, slab->rows, slab->values, slab->room});
 }
 
-static void transpose(const vea_slab *q, vea_panel_line *panel) {
+static void transpose(const vea_slab *q, vea_subtile_line *subtile) {
     for (int32_t row = q->rows.from, columns = q->plane->columns; row < q->rows.to; row++) {
         const double *values = vea_slab_row(q, row);
         for (int32_t channel = 0; channel < columns; channel++)
-            panel[channel][row - q->rows.from] = values[channel];
+            subtile[channel][row - q->rows.from] = values[channel];
     }
 }
 
-static int32_t lane_of_mean(const row_block *block, const vea_recipe_panel *panel) {
+static int32_t lane_of_mean(const row_block *block, const vea_recipe_subtile *subtile) {
     const int32_t mean_rows = block->head->q.mean_rows;
-    return panel->rows.from / mean_rows - block->panels[0].rows.from / mean_rows;
+    return subtile->rows.from / mean_rows - block->subtiles[0].rows.from / mean_rows;
 }
 
-static void start_panel(row_block *block, int32_t index, int32_t first_row) {
+static void start_subtile(row_block *block, int32_t index, int32_t first_row) {
     const vea_recipe_head *head = block->head;
-    vea_recipe_panel *panel = &block->panels[index];
-    panel->rows = block->q.rows =
-        (vea_span){first_row, vea_smaller(first_row + VEA_PANEL_ROWS, head->q.rows)};
-    memset(panel->q, 0, head->q.columns * sizeof *panel->q);
-    memset(panel->total, 0, head->v.columns * sizeof *panel->total);
-    panel->flush_period = VEA_FLUSHED;
-    for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++)
-        panel->top[lane] = panel->reference[lane] = -DBL_MAX;
+    vea_recipe_subtile *subtile = &block->subtiles[index];
+    subtile->rows = block->q.rows =
+        (vea_span){first_row, vea_smaller(first_row + VEA_SUBTILE_ROWS, head->q.rows)};
+    memset(subtile->q, 0, head->q.columns * sizeof *subtile->q);
+    memset(subtile->total, 0, head->v.columns * sizeof *subtile->total);
+    subtile->flush_period = VEA_FLUSHED;
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
+        subtile->top[lane] = subtile->reference[lane] = -DBL_MAX;
 
     vea_slab_read(&block->q);
     if (head->k.means) {
-        transpose(&block->q, panel->q);
-        vea_panel_multiply(&(vea_panel_product){.result = &panel->offset,
-                                                .panel = panel->q,
-                                                .matrix = head->k.means,
-                                                .count = 1,
-                                                .depth = head->q.columns,
-                                                .depth_stride = 1});
+        transpose(&block->q, subtile->q);
+        vea_subtile_multiply(&(vea_subtile_product){.result = &subtile->offset,
+                                                    .subtile = subtile->q,
+                                                    .matrix = head->k.means,
+                                                    .count = 1,
+                                                    .depth = head->q.columns,
+                                                    .depth_stride = 1});
     }
     for (int32_t channel = 0; head->q.means && channel < head->q.columns; channel++)
-        block->q_means[channel][lane_of_mean(block, panel)] = vea_means_of(&head->q, first_row)[channel];
+        block->q_means[channel][lane_of_mean(block, subtile)] = vea_means_of(&head->q, first_row)[channel];
     vea_slab_centre(&block->q);
     finish_slab(&block->q, &block->pass->options->q);
-    transpose(&block->q, panel->q);
+    transpose(&block->q, subtile->q);
 }
 
-static void multiply_by_keys(const vea_slab *k, vea_panel_line *panel, int32_t channels,
-                             vea_panel_line *result) {
-    vea_panel_multiply(&(vea_panel_product){.result = result,
-                                            .panel = panel,
-                                            .matrix = k->values,
-                                            .count = k->rows.to - k->rows.from,
-                                            .depth = channels,
-                                            .count_stride = vea_tile_stride(k->plane->columns),
-                                            .depth_stride = 1});
+static void multiply_by_keys(const vea_slab *k, vea_subtile_line *subtile, int32_t channels,
+                             vea_subtile_line *result) {
+    vea_subtile_multiply(&(vea_subtile_product){.result = result,
+                                                .subtile = subtile,
+                                                .matrix = k->values,
+                                                .count = k->rows.to - k->rows.from,
+                                                .depth = channels,
+                                                .count_stride = vea_tile_stride(k->plane->columns),
+                                                .depth_stride = 1});
 }
 
 static void load_tile(row_block *block, vea_span keys) {
@@ -149,7 +150,7 @@ static void load_tile(row_block *block, vea_span keys) {
 
 static void see_scores(const vea_recipe_tile *tile, int32_t checkpoint, double past_the_end) {
     const int32_t tile_keys = tile->job->arithmetic.tile_keys;
-    const vea_span rows = tile->panel->rows;
+    const vea_span rows = tile->subtile->rows;
     for (int32_t row = rows.from; tile->job->checkpoints[checkpoint] && row < rows.to; row++) {
         double *seen = vea_seen_at(tile->job, tile->head, checkpoint, tile->index, row, tile_keys);
         for (int32_t key = 0; seen && key < tile_keys; key++)
@@ -158,14 +159,14 @@ static void see_scores(const vea_recipe_tile *tile, int32_t checkpoint, double p
 }
 
 static void see_state(const vea_recipe_tile *tile) {
-    const vea_recipe_panel *panel = tile->panel;
-    for (int32_t row = panel->rows.from, lane = 0; row < panel->rows.to; row++, lane++) {
-        vea_see_softmax(tile->job, tile->head, tile->index, row, panel->reference[lane], tile->rescale[lane],
-                        panel->denominator[lane]);
+    const vea_recipe_subtile *subtile = tile->subtile;
+    for (int32_t row = subtile->rows.from, lane = 0; row < subtile->rows.to; row++, lane++) {
+        vea_see_softmax(tile->job, tile->head, tile->index, row, subtile->reference[lane],
+                        tile->rescale[lane], subtile->denominator[lane]);
         for (int32_t channel = 0; channel < tile->head->v.columns; channel++)
             vea_see_sums(tile->job, tile->head, tile->index, row, channel,
-                         vea_panel_sum(panel, channel, lane), panel->accumulator[channel][lane],
-                         tile->sum[lane], panel->denominator[lane]);
+                         vea_subtile_sum(subtile, channel, lane), subtile->accumulator[channel][lane],
+                         tile->sum[lane], subtile->denominator[lane]);
     }
 }
 
@@ -173,8 +174,8 @@ static void round_p(const cpu_pass *pass, vea_recipe_tile *tile) {
     const vea_tensor p = {.data = tile->scores,
                           .dtype = VEA_F64,
                           .rank = 2,
-                          .shape = {tile->panel->rows.to - tile->panel->rows.from, tile->keys},
-                          .stride = {1, VEA_PANEL_ROWS}};
+                          .shape = {tile->subtile->rows.to - tile->subtile->rows.from, tile->keys},
+                          .stride = {1, VEA_SUBTILE_ROWS}};
     if (!pass->options->p_function)
         vea_tile_round(tile);
     else if (!*pass->stopped && !pass->options->p_function(pass->options->p_context, &p))
@@ -183,7 +184,7 @@ static void round_p(const cpu_pass *pass, vea_recipe_tile *tile) {
 
 static void attend(const row_block *block, vea_recipe_tile *tile) {
     const vea_recipe_job *job = tile->job;
-    multiply_by_keys(&block->k, tile->panel->q, block->head->q.columns, tile->scores);
+    multiply_by_keys(&block->k, tile->subtile->q, block->head->q.columns, tile->scores);
     vea_tile_logits(tile);
     see_scores(tile, VEA_SEEN_QK, -INFINITY);
     vea_tile_weigh(tile);
@@ -210,46 +211,48 @@ static void visit_tile(row_block *block, int32_t index) {
     const vea_span keys = {first_key,
                            vea_smaller(first_key + job->arithmetic.tile_keys, head->sequence.keys)};
     bool is_loaded = false;
-    for (int32_t i = 0; i < block->panel_count; i++) {
-        const int32_t first_row = block->panels[i].rows.from;
-        const vea_tile_kind kind = vea_mask_tile(&mask, (vea_span){first_row, first_row + VEA_PANEL_ROWS},
-                                                 keys, &(vea_bias_tile){block->biases[0], 1, VEA_PANEL_ROWS});
+    for (int32_t i = 0; i < block->subtile_count; i++) {
+        const int32_t first_row = block->subtiles[i].rows.from;
+        const vea_tile_kind kind =
+            vea_mask_tile(&mask, (vea_span){first_row, first_row + VEA_SUBTILE_ROWS}, keys,
+                          &(vea_bias_tile){block->biases[0], 1, VEA_SUBTILE_ROWS});
         if (kind == VEA_TILE_SKIPPED && !vea_captures_tile(job, index))
             continue;
-        for (int32_t at = 0; kind == VEA_TILE_SKIPPED && at < (keys.to - keys.from) * VEA_PANEL_ROWS; at++)
-            block->biases[at / VEA_PANEL_ROWS][at % VEA_PANEL_ROWS] = -INFINITY;
+        for (int32_t at = 0; kind == VEA_TILE_SKIPPED && at < (keys.to - keys.from) * VEA_SUBTILE_ROWS; at++)
+            block->biases[at / VEA_SUBTILE_ROWS][at % VEA_SUBTILE_ROWS] = -INFINITY;
         if (!is_loaded)
             load_tile(block, keys);
         is_loaded = true;
         attend(block, &(vea_recipe_tile){
                           .job = job,
                           .head = head,
-                          .panel = &block->panels[i],
+                          .subtile = &block->subtiles[i],
                           .index = index,
                           .first_key = first_key,
                           .keys = keys.to - keys.from,
                           .scores = block->scores,
-                          .next_q = block->panels[(i + 1) % block->panel_count].q,
+                          .next_q = block->subtiles[(i + 1) % block->subtile_count].q,
                           .biases = kind == VEA_TILE_FULL ? NULL : block->biases,
-                          .key_offsets = head->q.means
-                                             ? &block->key_offsets[0][lane_of_mean(block, &block->panels[i])]
-                                             : NULL});
+                          .key_offsets =
+                              head->q.means ? &block->key_offsets[0][lane_of_mean(block, &block->subtiles[i])]
+                                            : NULL});
     }
 }
 
-static void finish_row(const row_block *block, const vea_recipe_panel *panel, int32_t row) {
+static void finish_row(const row_block *block, const vea_recipe_subtile *subtile, int32_t row) {
     const vea_recipe_job *job = &block->pass->job;
     const vea_recipe_head *head = block->head;
-    const int32_t lane = row % VEA_PANEL_ROWS;
-    const double denominator = panel->denominator[lane];
-    const bool has_visible_key = vea_has_visible_key(panel->top[lane], denominator);
+    const int32_t lane = row % VEA_SUBTILE_ROWS;
+    const double denominator = subtile->denominator[lane];
+    const bool has_visible_key = vea_has_visible_key(subtile->top[lane], denominator);
     double kept, *out = vea_out_row(job, head, row);
     job->lse[vea_slot_in(&job->work, head, 0, 1, row)] =
         vea_lse_with_sink(&job->mask, head->head,
-                          has_visible_key ? panel->reference[lane] + log(denominator) : -INFINITY, &kept);
+                          has_visible_key ? subtile->reference[lane] + log(denominator) : -INFINITY, &kept);
     vea_see_value(job, head, VEA_SEEN_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
     for (int32_t channel = 0; has_visible_key && channel < head->v.columns; channel++)
-        out[channel] = (vea_panel_sum(panel, channel, lane) / denominator + vea_v_mean(head, channel)) * kept;
+        out[channel] =
+            (vea_subtile_sum(subtile, channel, lane) / denominator + vea_v_mean(head, channel)) * kept;
 }
 
 static void run_block(const void *context, int64_t index, void *scratch) {
@@ -258,23 +261,23 @@ static void run_block(const void *context, int64_t index, void *scratch) {
     const vea_span all = vea_rows_of_pass(&pass->job, head);
     /* Under a causal mask the last rows take longest, so they go first. */
     const int64_t number = pass->blocks_per_head - 1 - index % pass->blocks_per_head;
-    const int64_t first = all.from / VEA_PANEL_ROWS * VEA_PANEL_ROWS + number * pass->block_rows;
+    const int64_t first = all.from / VEA_SUBTILE_ROWS * VEA_SUBTILE_ROWS + number * pass->block_rows;
     if (first >= all.to || all.from == all.to)
         return;
     const vea_span rows = {(int32_t)first, vea_smaller((int32_t)first + pass->block_rows, all.to)};
     row_block block = {.pass = pass, .head = head};
-    block.panel_count = (int32_t)vea_pieces(rows.to - rows.from, VEA_PANEL_ROWS);
+    block.subtile_count = (int32_t)vea_pieces(rows.to - rows.from, VEA_SUBTILE_ROWS);
     carve_block(&block, &(vea_carver){.base = scratch});
     memset(block.q_means, 0, head->q.columns * sizeof *block.q_means);
-    for (int32_t i = 0; i < block.panel_count; i++)
-        start_panel(&block, i, rows.from + i * VEA_PANEL_ROWS);
+    for (int32_t i = 0; i < block.subtile_count; i++)
+        start_subtile(&block, i, rows.from + i * VEA_SUBTILE_ROWS);
     const vea_span tiles = vea_tiles_to_visit(&pass->job, head, rows);
     for (int32_t tile = tiles.from; tile < tiles.to && !vea_interrupt_requested() && !*pass->stopped; tile++)
         visit_tile(&block, tile);
-    for (int32_t i = 0; !pass->job.surveys && i < block.panel_count; i++) {
-        const vea_span own = block.panels[i].rows;
+    for (int32_t i = 0; !pass->job.surveys && i < block.subtile_count; i++) {
+        const vea_span own = block.subtiles[i].rows;
         for (int32_t row = vea_clamp(own.from, all.from, all.to); row < vea_smaller(own.to, all.to); row++)
-            finish_row(&block, &block.panels[i], row);
+            finish_row(&block, &block.subtiles[i], row);
     }
 }
 
@@ -283,25 +286,25 @@ static vea_status run_pass(cpu_pass *pass, int32_t head_count) {
     int64_t most_rows = 0, all_rows = 0;
     for (const vea_recipe_head *head = heads; head < heads + head_count; head++) {
         const vea_span rows = vea_rows_of_pass(&pass->job, head);
-        const int32_t count = rows.to - rows.from / VEA_PANEL_ROWS * VEA_PANEL_ROWS;
+        const int32_t count = rows.to - rows.from / VEA_SUBTILE_ROWS * VEA_SUBTILE_ROWS;
         most_rows = count > most_rows ? count : most_rows;
         all_rows += rows.to - rows.from;
     }
     pass->block_rows = MOST_BLOCK_ROWS;
     while (pass->block_rows / pass->job.arithmetic.q_mean_rows >=
-           VEA_PANEL_ROWS) /* their means fill a panel */
+           VEA_SUBTILE_ROWS) /* their means fill a subtile */
         pass->block_rows /= 2;
     while (pass->block_rows > LEAST_BLOCK_ROWS && vea_cpu_threads() > 1 &&
            all_rows / pass->block_rows < (int64_t)TASKS_PER_THREAD * vea_cpu_threads())
         pass->block_rows /= 2;
     pass->blocks_per_head = vea_pieces(most_rows, pass->block_rows);
 
-    const int32_t panels =
-        (int32_t)vea_pieces(vea_smaller(pass->block_rows, (int32_t)most_rows), VEA_PANEL_ROWS);
+    const int32_t subtiles =
+        (int32_t)vea_pieces(vea_smaller(pass->block_rows, (int32_t)most_rows), VEA_SUBTILE_ROWS);
     size_t scratch_bytes = 0;
     for (const vea_recipe_head *head = heads; head < heads + head_count; head++) {
         vea_carver carver = {0};
-        carve_block(&(row_block){.pass = pass, .head = head, .panel_count = panels}, &carver);
+        carve_block(&(row_block){.pass = pass, .head = head, .subtile_count = subtiles}, &carver);
         scratch_bytes = carver.bytes > scratch_bytes ? carver.bytes : scratch_bytes;
     }
     VEA_TRY(vea_run_tasks(run_block, pass, head_count * pass->blocks_per_head, scratch_bytes));

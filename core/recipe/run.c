@@ -1,7 +1,7 @@
 /* The calls that run a recipe: they check the request, bring the problem to the device, and make the results.
  */
 #include "attention/checks.h"
-#include "attention/moved.h"
+#include "attention/problem_copy.h"
 #include "fail.h"
 #include "mask/pattern.h"
 #include "recipe/arithmetic.h"
@@ -18,12 +18,12 @@ static const vea_device cpu = {VEA_CPU, 0};
 typedef struct run {
     vea_recipe_setting setting;
     vea_sizes sizes;
-    vea_moved_problem moved;
+    vea_problem_copy moved;
     vea_pattern on_host;
 } run;
 
 static void release(run *state) {
-    vea_moved_problem_release(&state->moved);
+    vea_problem_copy_release(&state->moved);
     vea_pattern_release(&state->on_host);
 }
 
@@ -35,7 +35,7 @@ static vea_status start(run *state, const vea_recipe *recipe, const vea_problem 
         VEA_TRY(vea_gpu_takes(&setting->job.arithmetic, device.index));
     VEA_TRY(vea_pattern_to(problem->pattern, cpu, &state->on_host));
     VEA_TRY(vea_pattern_check_values(&state->on_host, &state->sizes));
-    VEA_TRY(vea_move_problem(problem, device, VEA_FOR_FP64, &state->moved));
+    VEA_TRY(vea_copy_problem(problem, device, VEA_FOR_FP64, &state->moved));
     const vea_problem *moved = &state->moved.problem;
     setting->device = device;
     setting->job.mask = vea_mask_of(&state->moved.pattern, &state->sizes);

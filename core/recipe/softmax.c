@@ -4,17 +4,17 @@
 #include "recipe/in_f32.h"
 #include "recipe/slabs.h"
 
-VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap, vea_panel_line *biases,
+VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap, vea_subtile_line *biases,
                                     double *tile_top) {
     const double scale = tile->job->mask.scale;
-    vea_panel_line offset, top; /* which no store can change, so they stay in registers */
-    memcpy(offset, tile->panel->offset, sizeof offset);
+    vea_subtile_line offset, top; /* which no store can change, so they stay in registers */
+    memcpy(offset, tile->subtile->offset, sizeof offset);
     VEA_EACH_LANE top[lane] = -DBL_MAX;
     for (int32_t key = 0; key < tile->keys; key++) {
         double *line = tile->scores[key];
-        const double key_offset = tile->key_offsets ? tile->key_offsets[key * VEA_PANEL_ROWS] : 0;
+        const double key_offset = tile->key_offsets ? tile->key_offsets[key * VEA_SUBTILE_ROWS] : 0;
         VEA_EACH_LANE line[lane] = (line[lane] + key_offset + offset[lane]) * scale;
-        for (int32_t lane = 0; softcap > 0 && lane < VEA_PANEL_ROWS; lane++)
+        for (int32_t lane = 0; softcap > 0 && lane < VEA_SUBTILE_ROWS; lane++)
             line[lane] = vea_logit(line[lane], softcap, 0);
         if (biases) {
             VEA_EACH_LANE line[lane] = vea_logit(line[lane], 0, biases[key][lane]);
@@ -25,18 +25,18 @@ VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap,
 }
 
 VEA_ALWAYS_INLINE void logits_body(vea_recipe_tile *tile) {
-    vea_recipe_panel *panel = tile->panel;
-    vea_panel_line tile_top;
+    vea_recipe_subtile *subtile = tile->subtile;
+    vea_subtile_line tile_top;
     if (tile->biases || tile->job->mask.softcap > 0)
         scale_scores(tile, tile->job->mask.softcap, tile->biases, tile_top);
     else
         scale_scores(tile, 0, NULL, tile_top);
     VEA_EACH_LANE {
-        const double before = panel->reference[lane];
-        panel->top[lane] = vea_at_least(tile_top[lane], panel->top[lane]);
-        panel->reference[lane] =
-            vea_reference(&tile->job->arithmetic, before, tile_top[lane], panel->top[lane]);
-        tile->rescale[lane] = vea_exact_exp(before - panel->reference[lane]);
+        const double before = subtile->reference[lane];
+        subtile->top[lane] = vea_at_least(tile_top[lane], subtile->top[lane]);
+        subtile->reference[lane] =
+            vea_reference(&tile->job->arithmetic, before, tile_top[lane], subtile->top[lane]);
+        tile->rescale[lane] = vea_exact_exp(before - subtile->reference[lane]);
     }
 }
 
@@ -46,20 +46,20 @@ void vea_tile_logits(vea_recipe_tile *tile) {
     find_logits(tile);
 }
 
-VEA_ALWAYS_INLINE void prefetch_line(vea_panel_line *lines, int32_t count, int32_t index) {
+VEA_ALWAYS_INLINE void prefetch_line(vea_subtile_line *lines, int32_t count, int32_t index) {
     if (index < count) {
         __builtin_prefetch(&lines[index][0], 0, 2);
-        __builtin_prefetch(&lines[index][VEA_PANEL_ROWS / 2], 0, 2);
+        __builtin_prefetch(&lines[index][VEA_SUBTILE_ROWS / 2], 0, 2);
     }
 }
 
-/* A block's panels outgrow the L2 cache, so this loop, which waits for no memory, fetches what is next. */
+/* A block's subtiles outgrow the L2 cache, so this loop, which waits for no memory, fetches what is next. */
 VEA_ALWAYS_INLINE void weigh_with(int32_t terms, vea_recipe_tile *tile) {
     const vea_arithmetic *arithmetic = &tile->job->arithmetic;
-    const double *reference = tile->panel->reference;
+    const double *reference = tile->subtile->reference;
     for (int32_t key = 0; key < tile->keys; key++) {
         double *line = tile->scores[key];
-        prefetch_line(tile->panel->total, tile->head->v.columns, key);
+        prefetch_line(tile->subtile->total, tile->head->v.columns, key);
         prefetch_line(tile->next_q, tile->head->q.columns, key);
         if (terms == 0) {
             vea_line_exp(line, reference);
@@ -88,7 +88,7 @@ void vea_tile_weigh(vea_recipe_tile *tile) {
 }
 
 VEA_ALWAYS_INLINE void measure_rows(const vea_recipe_tile *tile, vea_span keys, double *largest) {
-    vea_panel_line found = {0};
+    vea_subtile_line found = {0};
     for (int32_t key = keys.from; key < keys.to; key++) {
         const double *line = tile->scores[key];
         VEA_EACH_LANE found[lane] = vea_at_least(fabs(line[lane]), found[lane]);
@@ -103,9 +103,9 @@ VEA_ALWAYS_INLINE vea_span block_from(const vea_recipe_tile *tile, const vea_blo
 }
 
 static void survey(const vea_recipe_tile *tile, const vea_blocks *blocks, double *table) {
-    const vea_span rows = tile->panel->rows;
+    const vea_span rows = tile->subtile->rows;
     for (int32_t from = 0; table && from < tile->keys; from = block_from(tile, blocks, from).to) {
-        vea_panel_line largest;
+        vea_subtile_line largest;
         measure_rows(tile, block_from(tile, blocks, from), largest);
         for (int32_t row = rows.from; row < rows.to; row++)
             vea_raise_to(table +
@@ -123,13 +123,13 @@ void vea_tile_survey(const vea_recipe_tile *tile) {
 VEA_ALWAYS_INLINE void find_largest(const vea_recipe_tile *tile, const vea_blocks *blocks,
                                     const double *table, vea_span keys, double *largest) {
     const vea_arithmetic *arithmetic = &tile->job->arithmetic;
-    const vea_span rows = tile->panel->rows;
+    const vea_span rows = tile->subtile->rows;
     if (blocks->rows == 1) {
         measure_rows(tile, keys, largest);
         return;
     }
     const double of_head = vea_weight(arithmetic, arithmetic->terms, 0);
-    for (int32_t lane = 0; lane < VEA_PANEL_ROWS; lane++) {
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
         const int32_t row = vea_smaller(rows.from + lane, rows.to - 1);
         largest[lane] =
             table ? table[vea_p_block(arithmetic, tile->head, blocks, row, tile->index, keys.from)] : of_head;
@@ -138,9 +138,9 @@ VEA_ALWAYS_INLINE void find_largest(const vea_recipe_tile *tile, const vea_block
 
 VEA_ALWAYS_INLINE void round_block(int32_t mode, const vea_recipe_tile *tile, const vea_rounder *rounder,
                                    vea_span keys, const double *scales) {
-    const uint64_t first = vea_score_place(tile->job, tile->head, tile->panel->rows.from, tile->first_key);
+    const uint64_t first = vea_score_place(tile->job, tile->head, tile->subtile->rows.from, tile->first_key);
     const uint64_t row_apart = tile->job->mask.kv_len;
-    vea_panel_line own; /* which no store can change */
+    vea_subtile_line own; /* which no store can change */
     memcpy(own, scales, sizeof own);
     for (int32_t key = keys.from; key < keys.to; key++) {
         double *line = tile->scores[key];
@@ -151,8 +151,8 @@ VEA_ALWAYS_INLINE void round_block(int32_t mode, const vea_recipe_tile *tile, co
 
 VEA_ALWAYS_INLINE void round_block_in_f32(const vea_recipe_tile *tile, const vea_f32_format *format,
                                           vea_span keys, const double *scales) {
-    vea_panel_line divisors;
-    float factors[VEA_PANEL_ROWS];
+    vea_subtile_line divisors;
+    float factors[VEA_SUBTILE_ROWS];
     VEA_EACH_LANE {
         divisors[lane] = vea_divisor(scales[lane]);
         factors[lane] = (float)scales[lane];
@@ -168,7 +168,7 @@ VEA_ALWAYS_INLINE void round_body(vea_recipe_tile *tile) {
     const vea_f32_format format = vea_f32_format_of(&rounder);
     for (int32_t from = 0; from < tile->keys;) {
         const vea_span outer_keys = block_from(tile, &rounder.outer, from);
-        vea_panel_line outer, largest, scales;
+        vea_subtile_line outer, largest, scales;
         find_largest(tile, &rounder.outer, tile->head->p_outer, outer_keys, largest);
         VEA_EACH_LANE outer[lane] = 1;
         if (rounder.has_outer) {
@@ -178,8 +178,8 @@ VEA_ALWAYS_INLINE void round_body(vea_recipe_tile *tile) {
             const vea_span keys = block_from(tile, &rounder.inner, from);
             find_largest(tile, &rounder.inner, tile->head->p_inner, keys, largest);
             memcpy(scales, outer, sizeof scales);
-            vea_find_scales(&rounder, largest, VEA_PANEL_ROWS, scales);
-            if (vea_rounds_in_f32(&format, scales, VEA_PANEL_ROWS))
+            vea_find_scales(&rounder, largest, VEA_SUBTILE_ROWS, scales);
+            if (vea_rounds_in_f32(&format, scales, VEA_SUBTILE_ROWS))
                 round_block_in_f32(tile, &format, keys, scales);
             else
                 VEA_WITH_MODE(rounder.mode, round_block, tile, &rounder, keys, scales);
@@ -197,10 +197,10 @@ void vea_tile_round(vea_recipe_tile *tile) {
 
 /* In four strands, as the four lanes that hold a row do it on the GPU. */
 VEA_ALWAYS_INLINE void sum_body(vea_recipe_tile *tile) {
-    vea_panel_line strands[4];
-    double *denominator = tile->panel->denominator;
+    vea_subtile_line strands[4];
+    double *denominator = tile->subtile->denominator;
     for (int32_t strand = 0; strand < 4; strand++) {
-        vea_panel_line sum = {0};
+        vea_subtile_line sum = {0};
         for (int32_t key = strand; key < tile->keys; key += 4) {
             const double *line = tile->scores[key];
             VEA_EACH_LANE sum[lane] += line[lane];
@@ -223,9 +223,9 @@ VEA_ALWAYS_INLINE void round_accumulator(int32_t mode, const vea_recipe_tile *ti
     const vea_rounder rounder = tile->job->arithmetic.accumulator;
     const uint64_t channels = tile->head->v.columns, row_apart = tile->job->mask.kv_len * channels;
     const uint64_t first =
-        vea_score_place(tile->job, tile->head, tile->panel->rows.from, last_key) * channels;
+        vea_score_place(tile->job, tile->head, tile->subtile->rows.from, last_key) * channels;
     for (uint64_t channel = 0; channel < channels; channel++) {
-        double *line = tile->panel->accumulator[channel];
+        double *line = tile->subtile->accumulator[channel];
         VEA_EACH_LANE line[lane] =
             vea_round_unscaled(&rounder, mode, line[lane], first + channel + lane * row_apart);
     }
@@ -233,11 +233,11 @@ VEA_ALWAYS_INLINE void round_accumulator(int32_t mode, const vea_recipe_tile *ti
 
 /* total = total * rescale + accumulator, where either of those two may be left out. */
 VEA_ALWAYS_INLINE void update_total(const vea_recipe_tile *tile, const double *rescale, bool flushes) {
-    vea_panel_line factor;
+    vea_subtile_line factor;
     VEA_EACH_LANE factor[lane] = rescale ? rescale[lane] : 1;
     for (int32_t channel = 0; channel < tile->head->v.columns; channel++) {
-        double *total = tile->panel->total[channel];
-        const double *accumulator = tile->panel->accumulator[channel];
+        double *total = tile->subtile->total[channel];
+        const double *accumulator = tile->subtile->accumulator[channel];
         if (flushes) {
             VEA_EACH_LANE total[lane] = total[lane] * factor[lane] + accumulator[lane];
         } else {
@@ -249,35 +249,35 @@ VEA_ALWAYS_INLINE void update_total(const vea_recipe_tile *tile, const double *r
 VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *values) {
     const vea_arithmetic *arithmetic = &tile->job->arithmetic;
     const int32_t channels = tile->head->v.columns;
-    vea_recipe_panel *panel = tile->panel;
-    vea_panel_line ones;
+    vea_recipe_subtile *subtile = tile->subtile;
+    vea_subtile_line ones;
     VEA_EACH_LANE ones[lane] = 1;
     /* The tile that should have flushed it was skipped. */
-    if (panel->flush_period != VEA_FLUSHED &&
-        panel->flush_period != vea_flush_period(arithmetic, tile->first_key)) {
+    if (subtile->flush_period != VEA_FLUSHED &&
+        subtile->flush_period != vea_flush_period(arithmetic, tile->first_key)) {
         update_total(tile, NULL, true);
-        panel->flush_period = VEA_FLUSHED;
+        subtile->flush_period = VEA_FLUSHED;
     }
     const double *owed = tile->rescale; /* to the total, which is best touched only once */
     for (int32_t from = 0, to; from < tile->keys; from = to) {
         to = vea_smaller(vea_step_end(arithmetic, tile->first_key + from) - tile->first_key, tile->keys);
-        const double *keep = panel->flush_period == VEA_FLUSHED ? NULL : from == 0 ? tile->rescale : ones;
-        vea_panel_multiply(&(vea_panel_product){.result = panel->accumulator,
-                                                .keep = keep,
-                                                .panel = tile->scores + from,
-                                                .matrix = values + from * vea_tile_stride(channels),
-                                                .count = channels,
-                                                .depth = to - from,
-                                                .count_stride = 1,
-                                                .depth_stride = vea_tile_stride(channels)});
+        const double *keep = subtile->flush_period == VEA_FLUSHED ? NULL : from == 0 ? tile->rescale : ones;
+        vea_subtile_multiply(&(vea_subtile_product){.result = subtile->accumulator,
+                                                    .rescale = keep,
+                                                    .subtile = tile->scores + from,
+                                                    .matrix = values + from * vea_tile_stride(channels),
+                                                    .count = channels,
+                                                    .depth = to - from,
+                                                    .count_stride = 1,
+                                                    .depth_stride = vea_tile_stride(channels)});
         if (arithmetic->accumulator.is_on)
             VEA_WITH_MODE(arithmetic->accumulator.mode, round_accumulator, tile, tile->first_key + to - 1);
         const int32_t end = tile->first_key + to;
-        panel->flush_period = vea_flush_period(arithmetic, end - 1);
-        if (end == tile->head->sequence.keys || vea_flush_period(arithmetic, end) != panel->flush_period) {
+        subtile->flush_period = vea_flush_period(arithmetic, end - 1);
+        if (end == tile->head->sequence.keys || vea_flush_period(arithmetic, end) != subtile->flush_period) {
             update_total(tile, owed, true);
             owed = NULL;
-            panel->flush_period = VEA_FLUSHED;
+            subtile->flush_period = VEA_FLUSHED;
         }
     }
     if (owed)

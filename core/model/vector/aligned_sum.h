@@ -34,18 +34,19 @@ VECTOR_INLINE void arrange_values(vea_value_step *restrict step, const uint8_t *
     step->negative = (uint32_t)_mm256_movemask_epi8(_mm256_loadu_si256((const __m256i *)codes));
 }
 
-VECTOR_INLINE int32_t panel_rows(bool as_doubles) {
-    return VEA_PANEL_VECTORS * (as_doubles ? DOUBLE_LANES : LANES);
+VECTOR_INLINE int32_t subtile_rows(bool as_doubles) {
+    return VEA_SUBTILE_VECTORS * (as_doubles ? DOUBLE_LANES : LANES);
 }
 
-/* The same for the panel of P that starts at `first_row`. */
-VECTOR_INLINE void arrange_probabilities(const vea_strip *strip, vea_workspace *workspace, int32_t first_key,
-                                         int32_t first_row, int32_t least_exponent, bool as_doubles) {
+/* The same for the subtile of P that starts at `first_row`. */
+VECTOR_INLINE void arrange_probabilities(const vea_q_tile *q_tile, vea_workspace *workspace,
+                                         int32_t first_key, int32_t first_row, int32_t least_exponent,
+                                         bool as_doubles) {
     vea_probability_step *step = &workspace->probabilities;
     for (int32_t key = 0; key < VEA_STEP_KEYS; key++) {
-        const uint8_t *codes = &strip->p[first_key + key][first_row];
+        const uint8_t *codes = &q_tile->p[first_key + key][first_row];
         const int32_t position = vea_packed_position(key);
-        for (int32_t row = 0; row < panel_rows(as_doubles); row += LANES) {
+        for (int32_t row = 0; row < subtile_rows(as_doubles); row += LANES) {
             const floats value = e4m3_values(load_bytes_as_ints(codes + row));
             if (as_doubles)
                 store_floats_as_doubles(&step->as_double[position][row], value);
@@ -71,16 +72,16 @@ VECTOR_INLINE void find_top_exponents(const vea_probability_step *p, const vea_v
     }
 }
 
-/* Adds the products at `positions` to a panel's sums. */
+/* Adds the products at `positions` to a subtile's sums. */
 #define DEFINE_ADD_PRODUCTS(type, element) \
-    VECTOR_INLINE void add_products_##type(type sums[VEA_PANEL_VECTORS], const vea_probability_step *p, \
+    VECTOR_INLINE void add_products_##type(type sums[VEA_SUBTILE_VECTORS], const vea_probability_step *p, \
                                            const vea_value_step *v, uint32_t positions) { \
         for (; positions; positions &= positions - 1) { \
             const int32_t position = __builtin_ctz(positions); \
             const type value = all_##type(v->as_##element[position]); \
             const char *column = (const char *)p->as_##element[position]; \
             UNROLLED \
-            for (size_t i = 0; i < VEA_PANEL_VECTORS; i++) \
+            for (size_t i = 0; i < VEA_SUBTILE_VECTORS; i++) \
                 sums[i] = fma_##type(load_##type(column + i * VECTOR_BYTES), value, sums[i]); \
         } \
     }

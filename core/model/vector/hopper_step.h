@@ -4,26 +4,27 @@
 
 #include "cpu/tasks.h"
 #include "model/hopper.h"
+#include "model/hopper_floats.h"
 #include "model/vector/ex2.h"
 #include "model/vector/scores.h"
 #include "model/vector/wgmma.h"
 #include "model/wide_scores.h"
 
 /* A hidden key's slope is NaN, which every later minimum and maximum passes over. */
-VECTOR_INLINE void hopper_mask(vea_strip *strip, vea_workspace *workspace, int32_t row) {
+VECTOR_INLINE void hopper_mask(vea_q_tile *q_tile, vea_workspace *workspace, int32_t row) {
     const floats row_slope =
-        load_floats(&strip->q_scale[row]) * (strip->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
+        load_floats(&q_tile->q_scale[row]) * (q_tile->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
     for (int32_t key = 0; key < VEA_HOPPER_TILE_KEYS; key++) {
-        float *score = &strip->qk[key][row];
-        const ints seen = visible_lanes(strip, row, key);
+        float *score = &q_tile->qk[key][row];
+        const ints seen = visible_lanes(q_tile, row, key);
         store_floats(score, choose_floats(seen, load_floats(score), all_floats(-INFINITY)));
         store_floats(&workspace->slopes[key][row],
-                     choose_floats(seen, row_slope * strip->k_scale[key], all_floats(NAN)));
+                     choose_floats(seen, row_slope * q_tile->k_scale[key], all_floats(NAN)));
     }
 }
 
 /* Call it rounding down. */
-VECTOR_TARGET __attribute__((noinline)) static void hopper_fit(const vea_strip *strip,
+VECTOR_TARGET __attribute__((noinline)) static void hopper_fit(const vea_q_tile *q_tile,
                                                                vea_workspace *workspace, int32_t first_row) {
     floats fitting[2] = {all_floats(INFINITY), all_floats(INFINITY)};
     for (int32_t key = 0; key < VEA_HOPPER_TILE_KEYS; key++) {
@@ -31,7 +32,7 @@ VECTOR_TARGET __attribute__((noinline)) static void hopper_fit(const vea_strip *
         for (int32_t i = 0; i < 2; i++) {
             const int32_t row = first_row + i * LANES;
             const floats bias =
-                fma_floats(-load_floats(&strip->qk[key][row]), load_floats(&workspace->slopes[key][row]),
+                fma_floats(-load_floats(&q_tile->qk[key][row]), load_floats(&workspace->slopes[key][row]),
                            all_floats(VEA_HOPPER_TOP_CODE));
             fitting[i] = min_floats(bias, fitting[i]);
         }
@@ -40,56 +41,57 @@ VECTOR_TARGET __attribute__((noinline)) static void hopper_fit(const vea_strip *
 }
 
 /* Sets the bias, m and p of a vector of rows, and gives the exponent of their rescale. */
-VECTOR_INLINE floats hopper_encode(vea_strip *strip, const vea_workspace *workspace, int32_t row) {
+VECTOR_INLINE floats hopper_encode(vea_q_tile *q_tile, const vea_workspace *workspace, int32_t row) {
     const floats fitting = load_floats(&workspace->fitting_bias[row]);
-    const floats lowest = load_floats(&strip->carried[VEA_HOPPER_LOWEST_BIAS][row]),
-                 old_bias = load_floats(&strip->carried[VEA_HOPPER_BIAS][row]);
+    const floats lowest = load_floats(&q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row]),
+                 old_bias = load_floats(&q_tile->carried[VEA_HOPPER_BIAS][row]);
     const floats bias = min_floats(fitting, lowest + VEA_HOPPER_DEEPEST_TILE);
-    store_floats(&strip->m[row], fma_floats(bias, all_floats(-1 / VEA_HOPPER_CODES_PER_OCTAVE),
-                                            all_floats(VEA_HOPPER_M_AT_BIAS_0)));
-    store_floats(&strip->carried[VEA_HOPPER_LOWEST_BIAS][row], min_floats(fitting, lowest));
-    store_floats(&strip->carried[VEA_HOPPER_BIAS][row], bias);
+    store_floats(&q_tile->m[row], fma_floats(bias, all_floats(-1 / VEA_HOPPER_CODES_PER_OCTAVE),
+                                             all_floats(VEA_HOPPER_M_AT_BIAS_0)));
+    store_floats(&q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row], min_floats(fitting, lowest));
+    store_floats(&q_tile->carried[VEA_HOPPER_BIAS][row], bias);
 
     /* The bias keeps a code under the top one, and adding 2^23 rounds it into the low bits. */
     for (int32_t key = 0; key < VEA_HOPPER_TILE_KEYS; key++) {
         const floats code =
-            fma_floats(load_floats(&strip->qk[key][row]), load_floats(&workspace->slopes[key][row]), bias);
-        store_ints_as_bytes(&strip->p[key][row], (ints)(max_floats(code, all_floats(0)) + 0x1p23F) & 0xff);
+            fma_floats(load_floats(&q_tile->qk[key][row]), load_floats(&workspace->slopes[key][row]), bias);
+        store_ints_as_bytes(&q_tile->p[key][row], (ints)(max_floats(code, all_floats(0)) + 0x1p23F) & 0xff);
     }
     return (bias - old_bias) / VEA_HOPPER_CODES_PER_OCTAVE;
 }
 
-VECTOR_INLINE void hopper_weigh_integers(vea_strip *strip, vea_workspace *workspace, int32_t row) {
-    hopper_mask(strip, workspace, row);
-    hopper_mask(strip, workspace, row + LANES);
-    WITH_ROUNDING(_MM_ROUND_DOWN, hopper_fit(strip, workspace, row));
-    floats rescale[2] = {hopper_encode(strip, workspace, row), hopper_encode(strip, workspace, row + LANES)};
+VECTOR_INLINE void hopper_weigh_integers(vea_q_tile *q_tile, vea_workspace *workspace, int32_t row) {
+    hopper_mask(q_tile, workspace, row);
+    hopper_mask(q_tile, workspace, row + LANES);
+    WITH_ROUNDING(_MM_ROUND_DOWN, hopper_fit(q_tile, workspace, row));
+    floats rescale[2] = {hopper_encode(q_tile, workspace, row),
+                         hopper_encode(q_tile, workspace, row + LANES)};
     ex2_pair(workspace, rescale);
-    memcpy(&strip->rescale[row], rescale, sizeof rescale);
+    memcpy(&q_tile->rescale[row], rescale, sizeof rescale);
 }
 
-VECTOR_TARGET void VECTOR_NAME(vea_hopper_step)(vea_strip *strip, vea_workspace *workspace) {
-    if (strip->is_new)
+VECTOR_TARGET void VECTOR_NAME(vea_hopper_step)(vea_q_tile *q_tile, vea_workspace *workspace) {
+    if (q_tile->is_new)
         arrange_ex2(workspace);
-    if (vea_has_wide_qk(strip->launch))
-        vea_wide_scores(strip, workspace);
+    if (vea_has_wide_qk(q_tile->launch))
+        vea_wide_scores(q_tile, workspace);
     else
-        compute_scores(strip, workspace);
-    for (int32_t row = 0; row < live_rows(strip); row += PAIR_ROWS) {
-        if (vea_strip_kind(strip, row) == VEA_TILE_SKIPPED)
+        compute_scores(q_tile, workspace);
+    for (int32_t row = 0; row < live_rows(q_tile); row += PAIR_ROWS) {
+        if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
-        if (vea_hopper_weighs_floats(strip, row))
-            vea_hopper_weigh_floats(strip, workspace, row, vea_smaller(row + PAIR_ROWS, strip->rows));
+        if (vea_hopper_weighs_floats(q_tile, row))
+            vea_hopper_weigh_floats(q_tile, workspace, row, vea_smaller(row + PAIR_ROWS, q_tile->rows));
         else
-            hopper_weigh_integers(strip, workspace, row);
+            hopper_weigh_integers(q_tile, workspace, row);
     }
-    WITH_ROUNDING(_MM_ROUND_TOWARD_ZERO, wgmma_chain(strip, workspace));
-    alignas(VECTOR_BYTES) float ro_rescale[VEA_STRIP_ROWS];
-    for (int32_t row = 0; row < live_rows(strip); row++)
-        ro_rescale[row] = strip->rescale[row] * strip->v_unit_change[row];
-    rescale_and_add(strip, strip->rescale, strip->d[0], workspace->row_sums);
-    for (int32_t channel = 0; channel < strip->launch->v_dim; channel++)
-        rescale_and_add(strip, ro_rescale, strip->ro[channel], strip->pv[channel]);
+    WITH_ROUNDING(_MM_ROUND_TOWARD_ZERO, wgmma_chain(q_tile, workspace));
+    alignas(VECTOR_BYTES) float ro_rescale[VEA_Q_TILE_ROWS];
+    for (int32_t row = 0; row < live_rows(q_tile); row++)
+        ro_rescale[row] = q_tile->rescale[row] * q_tile->v_unit_change[row];
+    rescale_and_add(q_tile, q_tile->rescale, q_tile->d[0], workspace->row_sums);
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++)
+        rescale_and_add(q_tile, ro_rescale, q_tile->ro[channel], q_tile->pv[channel]);
 }
 
 #endif

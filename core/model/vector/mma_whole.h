@@ -7,7 +7,7 @@
 #include "model/vector/workspace.h"
 
 enum {
-    WHOLE_VECTORS = VEA_PANEL_VECTORS / 2,
+    WHOLE_VECTORS = VEA_SUBTILE_VECTORS / 2,
     /* Nothing is cut while no term's exponent passes 25: P's is at most 14 and V's 11. */
     WHOLE_P_LIMIT = 1 << 15,
     WHOLE_V_LIMIT = 1 << 12,
@@ -31,13 +31,13 @@ VECTOR_INLINE bool arrange_whole_values(vea_whole_values *whole, const uint8_t *
 }
 
 /* A row's unit is the lowest bit that any of its 32 probabilities has. */
-VECTOR_INLINE bool arrange_whole_probabilities(vea_whole_probabilities *whole, const vea_strip *strip,
+VECTOR_INLINE bool arrange_whole_probabilities(vea_whole_probabilities *whole, const vea_q_tile *q_tile,
                                                int32_t first_key, int32_t first_row) {
     ints margins = {0};
     for (int32_t row = 0; row < WHOLE_VECTORS * LANES; row += LANES) {
         ints units[VEA_STEP_KEYS], largest = {0}, all_bits = largest + (1 << 18);
         for (int32_t key = 0; key < VEA_STEP_KEYS; key++) {
-            units[key] = e4m3_units(load_bytes_as_ints(&strip->p[first_key + key][first_row + row]));
+            units[key] = e4m3_units(load_bytes_as_ints(&q_tile->p[first_key + key][first_row + row]));
             largest = max_ints(largest, units[key]);
             all_bits |= units[key];
         }
@@ -58,7 +58,7 @@ VECTOR_INLINE void store_mma_result(float *pv, floats both_halves, bool has_c) {
     store_floats(pv, has_c ? round_to_f16(both_halves + load_floats(pv)) : both_halves);
 }
 
-/* One instruction, for one channel of a panel. Pairs of positions belong to the two halves by turns. */
+/* One instruction, for one channel of a subtile. Pairs of positions belong to the two halves by turns. */
 VECTOR_INLINE bool mma_whole_step(float *pv, const vea_whole_probabilities *p, const vea_whole_values *v,
                                   bool has_c) {
     ints sums[2][WHOLE_VECTORS] = {{{0}}};

@@ -6,15 +6,15 @@
 
 enum { WGMMA_ANCHOR_EXPONENT = 23 - VEA_WGMMA_KEPT_BITS }; /* above the largest term's */
 
-/* One instruction, for one channel of a panel. `pv` is its accumulator. */
+/* One instruction, for one channel of a subtile. `pv` is its accumulator. */
 VECTOR_INLINE void wgmma_step(float *pv, const vea_probability_step *p, const vea_value_step *v, bool has_c) {
-    alignas(VECTOR_BYTES) uint8_t tops[VEA_PANEL_VECTORS * LANES];
-    find_top_exponents(p, v, UINT32_MAX, panel_rows(false), tops);
+    alignas(VECTOR_BYTES) uint8_t tops[VEA_SUBTILE_VECTORS * LANES];
+    find_top_exponents(p, v, UINT32_MAX, subtile_rows(false), tops);
 
     const floats zero = {0};
-    floats above[VEA_PANEL_VECTORS], below[VEA_PANEL_VECTORS];
+    floats above[VEA_SUBTILE_VECTORS], below[VEA_SUBTILE_VECTORS];
     UNROLLED
-    for (size_t i = 0; i < VEA_PANEL_VECTORS; i++) {
+    for (size_t i = 0; i < VEA_SUBTILE_VECTORS; i++) {
         const floats c = has_c ? load_floats(pv + i * LANES) : zero;
         const words top = (words)load_bytes_as_ints(tops + i * LANES);
         const floats anchor =
@@ -26,26 +26,27 @@ VECTOR_INLINE void wgmma_step(float *pv, const vea_probability_step *p, const ve
     add_products_floats(above, p, v, ~v->negative);
     add_products_floats(below, p, v, v->negative);
     UNROLLED
-    for (size_t i = 0; i < VEA_PANEL_VECTORS; i++)
+    for (size_t i = 0; i < VEA_SUBTILE_VECTORS; i++)
         store_floats(pv + i * LANES,
                      (floats)((words)(above[i] + below[i]) & UINT32_MAX << WGMMA_ANCHOR_EXPONENT));
 }
 
 /* Sets `pv` from `p`, and `row_sums` as for a channel of ones. Call it rounding toward zero. */
-VECTOR_TARGET __attribute__((noinline)) static void wgmma_chain(vea_strip *strip, vea_workspace *workspace) {
-    const int32_t channels = strip->launch->v_dim;
+VECTOR_TARGET __attribute__((noinline)) static void wgmma_chain(vea_q_tile *q_tile,
+                                                                vea_workspace *workspace) {
+    const int32_t channels = q_tile->launch->v_dim;
     uint8_t ones[VEA_STEP_KEYS];
     memset(ones, VEA_E4M3_ONE, sizeof ones);
-    for (int32_t key = 0; key < strip->tile_keys; key += VEA_STEP_KEYS) {
+    for (int32_t key = 0; key < q_tile->tile_keys; key += VEA_STEP_KEYS) {
         for (int32_t channel = 0; channel <= channels; channel++)
-            arrange_values(&workspace->values[channel], channel < channels ? strip->v[channel] + key : ones,
+            arrange_values(&workspace->values[channel], channel < channels ? q_tile->v[channel] + key : ones,
                            VEA_E4M3_LEAST_EXPONENT, false);
-        for (int32_t row = 0; row < strip->rows; row += panel_rows(false)) {
-            if (!vea_strip_kind(strip, row) && !vea_strip_kind(strip, row + panel_rows(false) - 1))
+        for (int32_t row = 0; row < q_tile->rows; row += subtile_rows(false)) {
+            if (!vea_q_tile_kind(q_tile, row) && !vea_q_tile_kind(q_tile, row + subtile_rows(false) - 1))
                 continue;
-            arrange_probabilities(strip, workspace, key, row, VEA_E4M3_LEAST_EXPONENT, false);
+            arrange_probabilities(q_tile, workspace, key, row, VEA_E4M3_LEAST_EXPONENT, false);
             for (int32_t channel = 0; channel <= channels; channel++)
-                wgmma_step((channel < channels ? strip->pv[channel] : workspace->row_sums) + row,
+                wgmma_step((channel < channels ? q_tile->pv[channel] : workspace->row_sums) + row,
                            &workspace->probabilities, &workspace->values[channel], key > 0);
         }
     }

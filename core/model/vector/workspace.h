@@ -1,12 +1,12 @@
-/* The operands of a strip's tile, rearranged for the vector paths. */
+/* The operands of a Q tile's tile, rearranged for the vector paths. */
 #ifndef VEA_MODEL_VECTOR_WORKSPACE_H
 #define VEA_MODEL_VECTOR_WORKSPACE_H
 
 #include "model/hardware.h"
-#include "model/strip.h"
+#include "model/q_tile.h"
 
-/* The tensor-core products are computed for a panel of rows at a time: eight vectors. */
-enum { VEA_PANEL_VECTORS = 8, VEA_PANEL_BYTES = VEA_PANEL_VECTORS * 64 };
+/* The tensor-core products are computed for a subtile of rows at a time: eight vectors. */
+enum { VEA_SUBTILE_VECTORS = 8, VEA_PANEL_BYTES = VEA_SUBTILE_VECTORS * 64 };
 
 /* One instruction's share of one channel of V. */
 typedef struct vea_value_step {
@@ -18,13 +18,13 @@ typedef struct vea_value_step {
     uint32_t negative;                 /* a bit for each position */
 } vea_value_step;
 
-/* One instruction's share of a panel of P, by packed position and row. */
+/* One instruction's share of a subtile of P, by packed position and row. */
 typedef struct vea_probability_step {
     alignas(64) union {
         float as_float[VEA_STEP_KEYS][VEA_PANEL_BYTES / sizeof(float)];
         double as_double[VEA_STEP_KEYS][VEA_PANEL_BYTES / sizeof(double)];
     };
-    uint8_t exponents[VEA_STEP_KEYS][VEA_STRIP_ROWS];
+    uint8_t exponents[VEA_STEP_KEYS][VEA_Q_TILE_ROWS];
 } vea_probability_step;
 
 /* The same two as 16-bit integers, where they fit (mma_whole.h). */
@@ -39,22 +39,22 @@ typedef struct vea_whole_probabilities {
 
 struct vea_workspace {
     /* Four bytes of a row's channels to a lane: up to two bytes a channel. */
-    alignas(64) int32_t queries[VEA_MAX_CHANNELS / 2][VEA_STRIP_ROWS];
-    int32_t query_bias[VEA_STRIP_ROWS];
+    alignas(64) int32_t queries[VEA_MAX_CHANNELS / 2][VEA_Q_TILE_ROWS];
+    int32_t query_bias[VEA_Q_TILE_ROWS];
     int16_t keys[VEA_MAX_TILE_KEYS * VEA_MAX_CHANNELS];
 
-    float query_powers[VEA_MAX_CHANNELS][VEA_STRIP_ROWS]; /* of 16-bit Q: each value's leading bit */
+    float query_powers[VEA_MAX_CHANNELS][VEA_Q_TILE_ROWS]; /* of 16-bit Q: each value's leading bit */
     bool queries_are_moderate;
 
     /* vea_ex2_pieces, cut up to fit 32-bit lanes. */
     int32_t ex2_whole[VEA_EX2_PIECES], ex2_fraction[VEA_EX2_PIECES], ex2_slopes[VEA_EX2_PIECES];
 
     union {
-        float weights[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS]; /* mma_sync's P, before it is rounded */
-        float slopes[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS];  /* hopper's codes for each unit of a score */
-        float logits[VEA_MAX_TILE_KEYS][VEA_STRIP_ROWS];  /* hopper's scores, where it weighs floats */
+        float weights[VEA_MAX_TILE_KEYS][VEA_Q_TILE_ROWS]; /* mma_sync's P, before it is rounded */
+        float slopes[VEA_MAX_TILE_KEYS][VEA_Q_TILE_ROWS];  /* hopper's codes for each unit of a score */
+        float logits[VEA_MAX_TILE_KEYS][VEA_Q_TILE_ROWS];  /* hopper's scores, where it weighs floats */
     };
-    float fitting_bias[VEA_STRIP_ROWS], row_sums[VEA_STRIP_ROWS];
+    float fitting_bias[VEA_Q_TILE_ROWS], row_sums[VEA_Q_TILE_ROWS];
     vea_probability_step probabilities;
     vea_value_step values[VEA_MAX_CHANNELS + 1]; /* and a channel of ones */
     vea_whole_probabilities whole_probabilities;

@@ -1,4 +1,4 @@
-#include "attention/staging.h"
+#include "attention/staged_inputs.h"
 
 #include "attention/checks.h"
 #include "attention/plan.h"

@@ -1,6 +1,6 @@
 /* Copying a caller's inputs into the staged form, and back. */
-#ifndef VEA_ATTENTION_STAGING_H
-#define VEA_ATTENTION_STAGING_H
+#ifndef VEA_ATTENTION_STAGED_INPUTS_H
+#define VEA_ATTENTION_STAGED_INPUTS_H
 
 #include "attention/staged.h"
 
