@@ -1,11 +1,13 @@
 -- The build, for premake4 and premake5 alike. `./vea` runs it; by hand:
---     premake4 --file=premake5.lua [--cuda=/usr/local/cuda] gmake && make -C build
+--     premake4 --file=premake5.lua [--cuda=/usr/local/cuda --gpus=90a] gmake && make -C build
 
 newoption { trigger = "cuda", value = "FOLDER", description = "Compile the kernels with this CUDA toolkit" }
+newoption { trigger = "gpus", value = "LIST", description = "For these GPUs, out of: 80 89 90a 100 120" }
 newoption { trigger = "sanitize", description = "Build under ASan and UBSan, in build/sanitize" }
 
 local root = os.getcwd()
-local cuda = _OPTIONS.cuda
+local cuda, gpus = _OPTIONS.cuda, _OPTIONS.gpus
+assert(not cuda == not gpus, "--cuda and --gpus go together")
 local build = _OPTIONS.sanitize and "build/sanitize" or "build"
 local root_from_build = _OPTIONS.sanitize and "../.." or ".."
 
@@ -42,10 +44,6 @@ if _OPTIONS.sanitize then
     buildoptions { sanitizers, "-O2 -fno-omit-frame-pointer" }
     linkoptions { sanitizers }
 end
-if cuda then
-    defines { "VEA_WITH_CUDA" }
-    buildoptions { toolkit_folders("INCLUDES", "-isystem") }
-end
 
 local function new_project(name, project_kind, sources)
     project(name)
@@ -66,6 +64,9 @@ for _, source in ipairs(sources) do
     local name = folder:gsub("/", "_")
     if not left_out[folder] and not table.contains(archives, name) then
         new_project(name, "StaticLib", { folder .. "/*.c" })
+        if folder == "core/device/cuda" then
+            buildoptions { toolkit_folders("INCLUDES", "-isystem"), ([[-DVEA_GPUS='"%s"']]):format(gpus) }
+        end
         table.insert(archives, name)
         if not folder:find("^core/files") then
             table.insert(library_archives, name)
@@ -123,6 +124,7 @@ if _ACTION == "gmake" then
     makefile:write(table.concat({
         "ROOT := " .. root_from_build,
         "CUDA := " .. (cuda or ""),
+        "GPUS := " .. (gpus or ""),
         "KERNELS := " .. table.concat(kernels, " "),
         "include Makefile $(ROOT)/core/program/rules.mk $(ROOT)/kernels/rules.mk\n",
     }, "\n"))

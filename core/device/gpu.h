@@ -12,7 +12,7 @@ typedef struct vea_image {
     void *library;
 } vea_image;
 
-/* Weak, because a build without nvcc embeds nothing. */
+/* Weak, because a build embeds only the kernels of its VEA_GPUS. */
 #define VEA_EMBEDDED_IMAGE(name) \
     extern const unsigned char vea_fatbin_##name[] __attribute__((weak)); \
     static vea_image name##_image = {.bytes = vea_fatbin_##name}
@@ -34,7 +34,7 @@ vea_status vea_gpu_launch(const vea_kernel_call *call);
 
 vea_status vea_gpu_attributes(const vea_kernel_call *call, vea_attributes *attributes);
 
-/* The part of vea_gpu_query that is cheap enough for every launch. */
+/* The part of vea_gpu_query that is cheap enough for every launch. Fails if the build left this GPU out. */
 vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors);
 
 /* Waits. */

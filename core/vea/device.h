@@ -12,6 +12,9 @@ typedef struct vea_gpu_info {
 /* The nvcc version that compiled the kernels (13000 for 13.0), or 0 in a build with the CPU models only. */
 int32_t vea_cuda_version(void);
 
+/* The GPUs that this build has kernels for, as VEA_GPUS names them: "89 90a", or "" for none. */
+const char *vea_built_gpus(void);
+
 /* Fails, and says why, where there is no usable GPU. */
 vea_status vea_gpu_count(int32_t *count);
 

@@ -9,6 +9,7 @@ local TOOLS = {
     ["apt-get"] = 'echo "apt-get $*" >>"$LOG"',
     id = 'echo "${USER_ID:-0}"',
     nvcc = 'echo "Cuda compilation tools, release ${NVCC_VERSION:-13.0}, V13.0.88"',
+    ["nvidia-smi"] = '[ -n "${PRESENT:-}" ] || { echo No devices; exit 6; }; printf "%s\\n" $PRESENT',
     premake4 = 'echo "premake4 $*" >>"$LOG"',
     sudo = 'echo sudo >>"$LOG"; exec "$@"',
     make = [[echo "make${LUA_CPATH:-}${CC:-}${LDFLAGS:-}" >>"$LOG"; echo noise; sleep "${MAKE_SECONDS:-0}"
@@ -28,6 +29,7 @@ describe("the launcher", function()
             CUDA_HOME = false,
             LDFLAGS = false,
             VEA_CUDA = false,
+            VEA_GPUS = false,
             VEA_NO_BUILD = false,
             VEA_PREMAKE = false,
             VEA_SANITIZE = false,
@@ -52,15 +54,49 @@ describe("the launcher", function()
     it("builds only what is stale, and keeps stdout for the program", function()
         local first, tools = launch("ln -s ../vea lua/link; cd /; \"${LOG%/log}/lua/link\" 'a  b'")
         assert.equal("a  b\n", first.stdout)
-        assert.equal("premake4 --file=premake5.lua --cuda=" .. root .. " gmake\nmake\n", tools)
+        assert.equal("premake4 --file=premake5.lua gmake\nmake\n", tools)
         local second, no_tools = launch("./vea")
         assert.same({ "\n", "", "" }, { second.stdout, second.stderr, no_tools })
         assert.equal("make\n", select(2, launch("sleep 0.02; touch core/a.c; ./vea")))
         assert.matches("^premake4.*make\n$", (select(2, launch("sleep 0.02; mv core/a.c core/b.c; ./vea"))))
     end)
 
+    --- The GPUs that a launch configures the build for; nil if it leaves the build as it is.
+    local function configured(line, env)
+        local result, tools = launch(line, env)
+        assert.equal(0, result.status, result.stderr)
+        return tools:match("%-%-gpus=(.-) gmake") or tools:find("premake4") and "none" or nil
+    end
+
+    it("adds the kernels of each GPU that it meets, and keeps them", function()
+        assert.equal("none", configured("./vea"))
+        assert.equal("90a", configured("./vea", { PRESENT = "9.0 9.0 7.5" }))
+        assert.is_nil(configured("./vea", { PRESENT = "9.0" }))
+        local elsewhere = "sed -i 1s/^/other/ build/present; ./vea"
+        assert.is_nil(configured(elsewhere))
+        assert.equal("80 90a 100 120", configured(elsewhere, { PRESENT = "12.1 8.6 10.3" }))
+    end)
+
+    it("builds the kernels that VEA_GPUS names, and all for an install or a package", function()
+        assert.equal("89 90a", configured("./vea", { VEA_GPUS = "sm_90,89", PRESENT = "12.0" }))
+        assert.equal("80 89 90a 100 120", configured("./vea", { VEA_GPUS = "all" }))
+        assert.equal("none", configured("./vea", { VEA_GPUS = "none", PRESENT = "9.0" }))
+        assert.equal("80 89 90a 100 120", configured("./vea install"))
+        assert.equal("none", configured("./vea install", { VEA_CUDA = "0" }))
+        assert.equal("80 89 90a 100 120", configured("./vea package"))
+    end)
+
+    it("refuses a VEA_GPUS that it cannot build", function()
+        local result, tools = launch("./vea", { VEA_GPUS = "90a,hopper" })
+        assert.same({ 1, "" }, { result.status, tools })
+        assert.matches("VEA_GPUS has 'hopper', and must be all, none, or a list from 80", result.stderr)
+        result, tools = launch("./vea", { VEA_GPUS = "90a", NVCC_VERSION = "12.4" })
+        assert.same({ 1, "" }, { result.status, tools })
+        assert.matches("older than 12.8: cannot build the kernels of VEA_GPUS=90a", result.stderr)
+    end)
+
     it("builds the CPU models only with an old nvcc, and says so", function()
-        local result, tools = launch("./vea", { NVCC_VERSION = "12.4" })
+        local result, tools = launch("./vea", { NVCC_VERSION = "12.4", PRESENT = "9.0" })
         assert.matches("nvcc 12.4 is older than 12.8: building with the CPU models only", result.stderr)
         assert.equal("premake4 --file=premake5.lua gmake\nmake\n", tools)
     end)
@@ -100,12 +136,6 @@ describe("the launcher", function()
         assert.equal("make/usr/bin/gcc\n", tools_with("/env/bin/x86_64-conda-linux-gnu-cc"))
     end)
 
-    it("compiles the kernels again for another toolkit, and only then", function()
-        launch("./vea; mkdir -p build/kernels other/bin; cp bin/nvcc other/bin")
-        assert.equal(0, launch("VEA_CUDA=0 ./vea && ./vea && test -d build/kernels").status)
-        assert.equal(0, launch("CUDA_HOME=other ./vea && test ! -d build/kernels").status)
-    end)
-
     it("never runs an old program after a failed build, but under VEA_NO_BUILD", function()
         launch("./vea; sleep 0.02; touch lua/a.lua")
         for _ = 1, 2 do
@@ -128,12 +158,40 @@ describe("premake5.lua", function()
         needs.program("premake4")
         local root = scratch.folder()
         files.make_folder(root .. "/bin")
+        files.make_folder(root .. "/core/device/cuda")
+        files.write_atomic(root .. "/core/device/cuda/a.c", "")
         files.write_atomic(root .. "/premake5.lua", files.read("premake5.lua"))
         files.write_atomic(root .. "/bin/nvcc", [[#!/bin/sh
             echo '#$ INCLUDES="-I/a b/include"'; echo '#$ LIBRARIES= "-L/c/stubs" "-L/c"']])
-        local line = 'chmod +x bin/nvcc; premake4 --file=premake5.lua --cuda="$PWD" gmake; cat build/*.make'
-        local rules = program.shell(line, { folder = root }).stdout
+        local line = 'chmod +x bin/nvcc; premake4 --file=premake5.lua --cuda="$PWD" --gpus=90a gmake'
+        local rules = program.shell(line .. "; cat build/*.make", { folder = root }).stdout
         assert.matches('-isystem"/a b/include"', rules, 1, true)
         assert.matches('-L"/c/stubs" -L"/c" -lcudart_static', rules, 1, true)
+    end)
+end)
+
+describe("kernels/rules.mk", function()
+    it("compiles a kernel for those of the GPUs that run it, and again if its command changes", function()
+        needs.program("make")
+        local root = scratch.folder()
+        local setup = [[mkdir -p bin build kernels/sm90 kernels/decode; cp "$RULES" kernels; chmod +x bin/nvcc
+            touch kernels/sm90/new.cu kernels/decode/any.cu; mkdir newer; cp -rp bin newer]]
+        files.make_folder(root .. "/bin")
+        files.write_atomic(root .. "/bin/nvcc", [[#!/bin/sh
+            echo $(echo "$*" | grep -oE '(sm_[0-9]+a?|[a-z]+\.cu)') >>../log
+            while [ "$1" != -o ]; do shift; done; touch "$2"]])
+        program.shell(setup,
+            { folder = root, env = { RULES = require("vea.base.paths").absolute("kernels/rules.mk") } })
+        local function compiled(gpus, toolkit)
+            local line = [[: >log; make -s -C build -f ../kernels/rules.mk fatbins ROOT=.. CUDA=%s GPUS="%s" \
+                KERNELS="kernels/sm90/new.cu kernels/decode/any.cu" VEA_NVCC_LAUNCHER= && cat log]]
+            return program.shell(line:format(toolkit or "..", gpus), { folder = root }).stdout
+        end
+        assert.equal("sm_80 any.cu\n", compiled("89"))
+        assert.is_nil(files.read(root .. "/build/kernels/new.c"):find("VEA_EMBED"))
+        assert.equal("sm_90a new.cu\nsm_80 sm_90a any.cu\n", compiled("89 90a"))
+        assert.equal("", compiled("89 90a 120"))
+        assert.equal("sm_90a any.cu\n", compiled("90a"))
+        assert.equal("sm_90a new.cu\nsm_90a any.cu\n", compiled("90a", "../newer"))
     end)
 end)

@@ -19,6 +19,9 @@ static vea_status load_image(vea_image *image, cudaLibrary_t *library) {
 }
 
 static vea_status look_up_kernel(const vea_kernel_call *call, cudaKernel_t *kernel) {
+    if (!call->image->bytes && !call->image->path)
+        return vea_fail(VEA_UNSUPPORTED, "this build is for %s, and lacks %s: build with VEA_GPUS=all",
+                        VEA_GPUS, call->entry);
     cudaLibrary_t library;
     VEA_TRY(load_image(call->image, &library));
     VEA_TRY(vea_cuda_status(cudaLibraryGetKernel(kernel, library, call->entry), "looking up a kernel"));

@@ -1,5 +1,6 @@
 /* What a GPU is, and waiting for it. */
 #include <stdio.h>
+#include <string.h>
 
 #include "device/cuda/visit.h"
 #include "device/gpu.h"
@@ -8,13 +9,41 @@ static vea_status read_attribute(int32_t gpu, enum cudaDeviceAttr attribute, int
     return vea_cuda_status(cudaDeviceGetAttribute(value, attribute, gpu), "querying the GPU");
 }
 
-vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
+static vea_status read_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
     int32_t major, minor;
     VEA_TRY(vea_cuda_check_ordinal(gpu));
     VEA_TRY(read_attribute(gpu, cudaDevAttrComputeCapabilityMajor, &major));
     VEA_TRY(read_attribute(gpu, cudaDevAttrComputeCapabilityMinor, &minor));
     *architecture = 10 * major + minor;
     return read_attribute(gpu, cudaDevAttrMultiProcessorCount, multiprocessors);
+}
+
+const char *vea_built_gpus(void) {
+    return VEA_GPUS;
+}
+
+/* The member of VEA_GPUS whose kernels run on such a GPU, as ./vea chooses it. */
+static const char *target_of(int32_t architecture) {
+    switch (architecture / 10) {
+    case 9:
+        return "90a";
+    case 10:
+        return "100";
+    case 12:
+        return "120";
+    default:
+        return architecture == 89 ? "89" : "80";
+    }
+}
+
+vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
+    VEA_TRY(read_traits(gpu, architecture, multiprocessors));
+    if (*architecture < 80 || strstr(VEA_GPUS, target_of(*architecture))) /* no build helps before sm_80 */
+        return VEA_OK;
+    return vea_fail(VEA_UNSUPPORTED,
+                    "GPU %d is sm_%d, and this build has kernels only for %s: run ./vea on this machine, or "
+                    "build with VEA_GPUS=all",
+                    gpu, *architecture, VEA_GPUS);
 }
 
 vea_status vea_gpu_query(int32_t index, vea_gpu_info *info) {
@@ -29,7 +58,7 @@ vea_status vea_gpu_query(int32_t index, vea_gpu_info *info) {
     (void)snprintf(info->name, sizeof info->name, "%s", properties.name);
     (void)cudaDriverGetVersion(&info->driver_version);
     VEA_TRY(read_attribute(index, cudaDevAttrClockRate, &info->clock_khz));
-    return vea_gpu_traits(index, &info->architecture, &info->multiprocessors);
+    return read_traits(index, &info->architecture, &info->multiprocessors);
 }
 
 vea_status vea_gpu_synchronize(int32_t index, void *stream) {

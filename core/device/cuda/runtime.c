@@ -29,7 +29,8 @@ static const char *remedy(cudaError_t error) {
         return "A kernel faulted, and this process can no longer use the GPU: start it again, under "
                "compute-sanitizer to find the line";
     case cudaErrorNoKernelImageForDevice:
-        return "The kernel was not compiled for this GPU: `vea info` lists the variants that run on it";
+        return "The kernel was not compiled for this GPU: `vea info` says what runs on it, and what is "
+               "missing";
     case cudaErrorSymbolNotFound:
         return "Check the kernel's name, and that it is declared extern \"C\"";
     case cudaErrorInvalidValue:

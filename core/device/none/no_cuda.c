@@ -9,7 +9,12 @@
 
 static vea_status no_cuda(void) {
     return vea_fail(VEA_DEVICE_ERROR,
-                    "no GPU: this build has the CPU models only (build with nvcc 12.8 or later on the PATH)");
+                    "no GPU: this build has the CPU models only. With nvcc 12.8 or later, ./vea builds the "
+                    "kernels on a machine that has a GPU, and VEA_GPUS=all ./vea anywhere");
+}
+
+const char *vea_built_gpus(void) {
+    return "";
 }
 
 int32_t vea_cuda_version(void) {

@@ -56,11 +56,8 @@ function M.run()
     local library = require("vea.base.core").C.vea_version()
     print(("vea %s (%s)"):format(version.version, version.commit))
     print(("library: %d.%d.%d"):format(library / 10000, library / 100 % 100, library % 100))
-    print(
-        cuda == 0 and "kernels: none; this build has the CPU models only"
-            or ("kernels: CUDA %s, for sm_90; reference and pipelined also for "):format(cuda_text(cuda))
-                .. "sm_89, sm_100 and sm_120, where their bits are unchecked"
-    )
+    local built_for = require("ffi").string(require("vea.base.core").C.vea_built_gpus()):gsub("%w+", "sm_%0")
+    print(cuda == 0 and "kernels: none" or ("kernels: CUDA %s, for %s"):format(cuda_text(cuda), built_for))
     print(("CPU: %d threads, %s path"):format(cpu.threads, cpu.path))
     for _, gpu in ipairs(gpus) do
         print(
