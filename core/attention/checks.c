@@ -53,7 +53,7 @@ static vea_status check_beside_q(const char *name, const vea_tensor *tensor, con
 static vea_status check_attention(const vea_problem *problem, bool v_packed, vea_sizes *sizes) {
     const vea_layout layout = problem->layout;
     if ((uint32_t)layout > VEA_BNHD)
-        return vea_fail(VEA_INVALID, "unknown layout or causal alignment");
+        return vea_fail(VEA_INVALID, "unknown layout");
     const vea_tensor *flat = problem->q.rank != 4 ? &problem->q : problem->k.rank != 4 ? &problem->k : NULL;
     if (flat)
         return vea_fail(VEA_INVALID, "%s has shape %s, and must have 4 dimensions: %s",

@@ -11,9 +11,10 @@
 
 static const vea_groups single_rows = {1, 1, 1};
 
-static const char *name_of(vea_granularity granularity) {
-    static const char *const names[VEA_GRANULARITY_COUNT] = {"auto", "block", "warp", "thread"};
-    return granularity == VEA_PER_ROW ? "row" : names[granularity];
+const char *vea_granularity_name(vea_granularity granularity) {
+    static const char *const names[VEA_PER_ROW + 1] = {"auto", "block", "warp",
+                                                       "thread", [VEA_PER_ROW] = "row"};
+    return (uint32_t)granularity <= VEA_PER_ROW ? names[granularity] : NULL;
 }
 
 int64_t vea_group_count(const vea_mask *mask, vea_groups groups, int32_t rows) {
@@ -31,8 +32,8 @@ static vea_status check_granularity(const vea_variant *variant, const vea_geomet
     if (granularity != VEA_GRANULARITY_AUTO && q_groups_at(geometry, granularity).span == 0)
         return vea_fail(VEA_UNSUPPORTED,
                         "'%s' does not take %sgranularity '%s': quantize with its default, '%s'",
-                        variant->info.name, of_q ? "q_" : "", name_of(granularity),
-                        name_of(variant->info.defaults->granularity));
+                        variant->info.name, of_q ? "q_" : "", vea_granularity_name(granularity),
+                        vea_granularity_name(variant->info.defaults->granularity));
     return VEA_OK;
 }
 
@@ -131,14 +132,14 @@ static vea_status refuse_scales(const vea_variant *variant, const vea_inputs *in
     const vea_granularity of_k =
         inputs->granularity ? inputs->granularity : variant->info.defaults->granularity;
     const vea_granularity of_q = inputs->q_granularity ? inputs->q_granularity : of_k;
-    return vea_fail(VEA_INVALID,
-                    "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
-                    "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
-                    (long long)(vea_tensor_count(&inputs->q_scale) / mask->batch / mask->heads),
-                    (long long)(vea_tensor_count(&inputs->k_scale) / mask->batch / mask->kv_heads),
-                    variant->info.name,
-                    (long long)vea_group_count(mask, q_groups_at(geometry, of_q), mask->q_len),
-                    (long long)vea_group_count(mask, geometry->k_groups[of_k], mask->kv_len), name_of(of_k));
+    return vea_fail(
+        VEA_INVALID,
+        "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
+        "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
+        (long long)(vea_tensor_count(&inputs->q_scale) / mask->batch / mask->heads),
+        (long long)(vea_tensor_count(&inputs->k_scale) / mask->batch / mask->kv_heads), variant->info.name,
+        (long long)vea_group_count(mask, q_groups_at(geometry, of_q), mask->q_len),
+        (long long)vea_group_count(mask, geometry->k_groups[of_k], mask->kv_len), vea_granularity_name(of_k));
 }
 
 /* Unless the inputs say otherwise, Q has K's granularity, or else a scale for each row. */

@@ -1,4 +1,6 @@
-/* Reading a zip archive. minizip cannot serve: Debian 12's ignores the zip64 sizes of members. */
+/* Reading a zip archive. No library serves. libzip 1.7 never tells where a stored member's bytes lie, so they
+ * could not be mapped, and Debian 12 has no static build of it for this program, which must run alone. That
+ * release's minizip ignores the zip64 sizes of members. */
 #ifndef VEA_FILES_ZIP_H
 #define VEA_FILES_ZIP_H
 

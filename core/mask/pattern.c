@@ -7,8 +7,6 @@
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 
-enum { DEFAULT_BLOCK_ROWS = 64, DEFAULT_BLOCK_KEYS = 128 };
-
 // clang-format off
 #define FIELD(name, feature) {#name, offsetof(vea_pattern, name), (feature)}
 // clang-format on
@@ -42,18 +40,18 @@ static vea_tensor *tensor_at(vea_pattern *pattern, int32_t index) {
 }
 
 static int32_t block_rows_of(const vea_pattern *pattern) {
-    return pattern->block_rows ? pattern->block_rows : DEFAULT_BLOCK_ROWS;
+    return pattern->block_rows ? pattern->block_rows : VEA_DEFAULT_BLOCK_ROWS;
 }
 
 static int32_t block_keys_of(const vea_pattern *pattern) {
-    return pattern->block_keys ? pattern->block_keys : DEFAULT_BLOCK_KEYS;
+    return pattern->block_keys ? pattern->block_keys : VEA_DEFAULT_BLOCK_KEYS;
 }
 
 /* ---- Checking ---- */
 
 static vea_status check_numbers(const vea_pattern *pattern) {
     if ((uint32_t)pattern->causal > VEA_BOTTOM_RIGHT)
-        return vea_fail(VEA_INVALID, "unknown layout or causal alignment");
+        return vea_fail(VEA_INVALID, "unknown causal alignment");
     if (!(pattern->scale >= 0) || !isfinite((float)(2 * pattern->scale)))
         return vea_fail(VEA_INVALID, "scale is %g, and must be finite and not negative", pattern->scale);
     if (pattern->softcap != 0 && !(pattern->softcap >= 1e-30 && pattern->softcap <= 1e30))
@@ -146,8 +144,15 @@ static vea_status check_packing(const vea_pattern *pattern, vea_sizes *sizes) {
     return VEA_OK;
 }
 
-static vea_status check_vector(const char *name, const vea_tensor *tensor, vea_dtype dtype, int64_t count) {
-    return vea_given(tensor) ? vea_check_tensor(name, tensor, dtype, 1, &count) : VEA_OK;
+static vea_status check_vector(const char *name, const vea_tensor *tensor, vea_dtype dtype, int32_t count,
+                               const char *of) {
+    if (!vea_given(tensor))
+        return VEA_OK;
+    VEA_TRY(vea_check_typed(name, tensor, dtype));
+    if (tensor->rank != 1 || tensor->shape[0] != count)
+        return vea_fail(VEA_INVALID, "%s has shape %s, and must have shape [%d]: one value for each %s", name,
+                        vea_shape_text(tensor).text, count, of);
+    return VEA_OK;
 }
 
 vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes) {
@@ -156,9 +161,9 @@ vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes) {
     sizes->sequences = sizes->batch;
     if (vea_given(&pattern->cu_seqlens_q) || vea_given(&pattern->cu_seqlens_k))
         VEA_TRY(check_packing(pattern, sizes));
-    VEA_TRY(check_vector("kv_lens", &pattern->kv_lens, VEA_I32, sizes->batch));
-    VEA_TRY(check_vector("q_lens", &pattern->q_lens, VEA_I32, sizes->batch));
-    VEA_TRY(check_vector("sinks", &pattern->sinks, VEA_F32, sizes->heads));
+    VEA_TRY(check_vector("kv_lens", &pattern->kv_lens, VEA_I32, sizes->batch, "batch entry"));
+    VEA_TRY(check_vector("q_lens", &pattern->q_lens, VEA_I32, sizes->batch, "batch entry"));
+    VEA_TRY(check_vector("sinks", &pattern->sinks, VEA_F32, sizes->heads, "head"));
     return check_masks(pattern, sizes);
 }
 

@@ -11,9 +11,6 @@ enum { VEA_PATTERN_TENSORS = 8 };
 const vea_tensor *vea_pattern_tensor(const vea_pattern *pattern, int32_t index);
 const char *vea_pattern_tensor_name(int32_t index);
 
-/* Checks all but the values against the other sizes, and sets sizes->sequences. */
-vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes);
-
 /* vea_check_apart, for each of its tensors. */
 vea_status vea_pattern_check_apart(const char *name, const vea_tensor *output, const vea_pattern *pattern);
 

@@ -38,6 +38,10 @@ int32_t vea_variant_count(void) {
     return count;
 }
 
+const vea_variant *vea_variant_default(void) {
+    return &vea_hopper;
+}
+
 vea_status vea_variant_find(const char *name, const vea_variant **variant) {
     char known[256] = "";
     for (int32_t index = 0; (*variant = vea_variant_at(index)); index++) {

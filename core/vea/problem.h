@@ -4,6 +4,8 @@ typedef enum vea_layout { VEA_BHND = 0, VEA_BNHD } vea_layout;
 
 typedef enum vea_causal { VEA_NOT_CAUSAL = 0, VEA_TOP_LEFT, VEA_BOTTOM_RIGHT } vea_causal;
 
+enum { VEA_DEFAULT_BLOCK_ROWS = 64, VEA_DEFAULT_BLOCK_KEYS = 128 };
+
 /* Which keys a row sees, and what its logits are. A key is seen if no field hides it, and its logit is
  * softcap * tanh(scale * q.k / softcap) + bias. Every tensor is optional, and may have any strides.
  *
@@ -15,7 +17,7 @@ typedef struct vea_pattern {
     vea_causal causal;
     bool windowed; /* a row sees the keys from c - window_left to c + window_right; -1 is no limit */
     int32_t window_left, window_right;
-    int32_t block_rows, block_keys; /* of block_mask; 0 means 64 and 128 */
+    int32_t block_rows, block_keys; /* of block_mask; 0 means the default */
     vea_tensor kv_lens, q_lens;     /* i32 [batch]: the keys and the queries that count */
     /* i32 [sequences + 1], rising from 0 to the length, in a batch of 1. They exclude the lengths above and
      * the masks and the bias below. */
@@ -41,6 +43,9 @@ typedef enum vea_granularity {
     VEA_GRANULARITY_COUNT, /* of those that vea_geometry lists */
     VEA_PER_ROW = 16       /* for Q alone */
 } vea_granularity;
+
+/* Such as "warp"; NULL if there is no such granularity. */
+const char *vea_granularity_name(vea_granularity granularity);
 
 /* Which rows share a scale: row i has scale (i / span) * ways + (i / run) % ways, so n rows have
  * ceil(n / span) * ways scales. A span of 0 marks a granularity that a variant does not take.
@@ -82,6 +87,9 @@ typedef struct vea_sizes {
 /* Check all but the values in the tensors, and give the sizes. */
 vea_status vea_problem_sizes(const vea_problem *problem, vea_sizes *sizes);
 vea_status vea_inputs_sizes(const vea_inputs *inputs, vea_sizes *sizes);
+
+/* The part of those checks that concerns the pattern. It sets sizes->sequences, and reads the other sizes. */
+vea_status vea_pattern_check(const vea_pattern *pattern, vea_sizes *sizes);
 
 /* Releases the tensors, but not the pattern's. */
 void vea_inputs_release(vea_inputs *inputs);

@@ -62,6 +62,10 @@ typedef struct vea_geometry {
 int32_t vea_variant_count(void);
 const vea_variant *vea_variant_at(int32_t index);
 vea_status vea_variant_find(const char *name, const vea_variant **variant);
+
+/* The one to run when none is named. It is the same on every machine, so that results are too. */
+const vea_variant *vea_variant_default(void);
+
 const vea_variant_info *vea_variant_describe(const vea_variant *variant);
 vea_status vea_variant_geometry(const vea_variant *variant, int32_t head_dim, int32_t v_dim,
                                 vea_geometry *geometry);

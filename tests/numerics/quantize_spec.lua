@@ -262,7 +262,7 @@ describe("problem:quantize", function()
         local problem = vea.generate {}
         raises('did you mean "v_range"', problem.quantize, problem, "reference", { vrange = 2 })
         raises(
-            "q_clip must be a finite number above 0",
+            "q_clip is 0, and must be positive",
             problem.quantize,
             problem,
             "reference",

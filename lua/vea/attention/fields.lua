@@ -3,6 +3,7 @@
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
+local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local tensors = require "vea.tensors.tensor"
@@ -18,12 +19,13 @@ local C = core.C
 local M = {}
 
 local LAYOUTS = { bhnd = C.VEA_BHND, bnhd = C.VEA_BNHD }
-local GRANULARITY_CODES =
-    { block = C.VEA_PER_BLOCK, warp = C.VEA_PER_WARP, thread = C.VEA_PER_THREAD, row = C.VEA_PER_ROW }
 local TENSOR = { type = "tensor", required = true }
 
 --- The names of the granularities, in the order of vea_granularity from 1.
-M.granularities = { "block", "warp", "thread" }
+M.granularities = {}
+for code = 1, C.VEA_GRANULARITY_COUNT - 1 do
+    M.granularities[code] = ffi.string(C.vea_granularity_name(code))
+end
 
 --- Those that Q may have of its own.
 M.q_granularities = { "row", unpack(M.granularities) }
@@ -59,18 +61,14 @@ end
 ---@param name string?
 ---@return any
 function M.granularity_code(name)
-    return GRANULARITY_CODES[name] or C.VEA_GRANULARITY_AUTO
+    return name and C["VEA_PER_" .. name:upper()] or C.VEA_GRANULARITY_AUTO
 end
 
 --- The name of a vea_granularity; nil for the one that leaves the choice to the variant.
 ---@param code any
 ---@return string?
 function M.granularity_name(code)
-    for name, known in pairs(GRANULARITY_CODES) do
-        if known == code then
-            return name
-        end
-    end
+    return code ~= C.VEA_GRANULARITY_AUTO and ffi.string(C.vea_granularity_name(code)) or nil
 end
 
 --- `v_dim` is a field only where it differs, so that scripts which compare or list sizes need not know it.
@@ -124,9 +122,6 @@ end
 ---@param checked table<string, any>
 ---@param caller string
 local function settle_arrays(checked, caller)
-    if checked.block_size and not checked.block_mask then
-        errors.raise("%s: block_size describes a block_mask, and there is none", caller)
-    end
     checked.block_size = checked.block_size or checked.block_mask and pattern.default_block_size
     for name, rule in pairs(pattern.schema) do
         if rule.each and checked[name] and not tensors.is(checked[name]) then
@@ -136,24 +131,6 @@ local function settle_arrays(checked, caller)
                 or numbers
         end
     end
-end
-
----@param counts? vea.Tensor
----@param length integer
----@param batch integer
----@param label string
-local function check_counts(counts, length, batch, label)
-    if not counts or #counts.shape ~= 1 then
-        return -- the core names a wrong rank
-    elseif counts.shape[1] ~= batch then
-        local message = "%s needs one count for each of the %d batch entries, not %d"
-        errors.raise(message, label, batch, counts.shape[1])
-    end
-    numbers_of(
-        counts:totable(),
-        { axes = { "batch" }, each = { type = "integer", min = 0, max = length } },
-        label
-    )
 end
 
 --- Libraries differ on what `causal = true` means when there are not as many queries as keys.
@@ -198,17 +175,11 @@ function M.settle(kind, fields, is_new)
         end
     end
     settle_arrays(checked, caller)
-    local function attach(settled)
-        patterns[struct] = pattern.fill(settled, caller)
-        struct.pattern = patterns[struct]
-        return sizes_of(kind, struct)
-    end
-
-    local sizes = attach(options.merge(checked, { kv_lens = false, q_lens = false }))
-    check_counts(checked.kv_lens, sizes.kv_len, sizes.batch, caller .. ": kv_lens")
-    check_counts(checked.q_lens, sizes.q_len, sizes.batch, caller .. ": q_lens")
-    checked.scale = checked.scale or (1 / math.sqrt(sizes.head_dim))
-    checked.sizes = attach(checked)
+    patterns[struct] = pattern.fill(checked, caller)
+    struct.pattern = patterns[struct]
+    checked.sizes = sizes_of(kind, struct)
+    checked.scale = checked.scale or (1 / math.sqrt(checked.sizes.head_dim))
+    patterns[struct].scale = checked.scale
     if is_new then
         core.call("vea_pattern_check_values", pattern.struct(checked))
     end

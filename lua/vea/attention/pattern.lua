@@ -49,23 +49,24 @@ local tensors = require "vea.tensors.tensor"
 
 local M = {}
 
+-- These rules only see that a value fits its C type, where 0 may mean none. The core checks the rest.
 local LARGEST = 2 ^ 31 - 1
-local COUNT, SIZE = { type = "integer", min = 0, max = LARGEST }, { type = "integer", min = 1, max = LARGEST }
-local REACH = { type = "integer", min = -1, max = LARGEST }
+local INT32 = { type = "integer", min = -LARGEST, max = LARGEST }
+local SIZE = { type = "integer", min = 1, max = LARGEST }
 local NUMBER = { type = "number", one_of = { -math.huge } }
 local BY_HEAD = { "batch", "head" }
-local OFFSETS = { type = "table|tensor", feature = "cu_seqlens", axes = {}, dtype = "i32", each = COUNT }
+local OFFSETS = { type = "table|tensor", feature = "cu_seqlens", axes = {}, dtype = "i32", each = INT32 }
 local CAUSAL = { [false] = "VEA_NOT_CAUSAL", top_left = "VEA_TOP_LEFT", bottom_right = "VEA_BOTTOM_RIGHT" }
 
 ---@type table<string, vea.PatternRule>
 M.schema = {
     causal = { one_of = { false, true, "top_left", "bottom_right" }, default = false },
-    scale = { type = "number", min = 0 },
-    kv_lens = { type = "table|tensor", axes = { "batch" }, dtype = "i32", each = COUNT },
-    q_lens = { type = "table|tensor", feature = "q_lens", axes = { "batch" }, dtype = "i32", each = COUNT },
+    scale = { type = "number" },
+    kv_lens = { type = "table|tensor", axes = { "batch" }, dtype = "i32", each = INT32 },
+    q_lens = { type = "table|tensor", feature = "q_lens", axes = { "batch" }, dtype = "i32", each = INT32 },
     cu_seqlens_q = OFFSETS,
     cu_seqlens_k = OFFSETS,
-    window = { type = "table", feature = "window", pair = { "left", "right" }, each = REACH },
+    window = { type = "table", feature = "window", pair = { "left", "right" }, each = INT32 },
     mask = { type = "tensor", feature = "mask", axes = BY_HEAD },
     bias = { type = "tensor", feature = "bias", axes = BY_HEAD },
     block_mask = { type = "tensor", feature = "block_mask", axes = BY_HEAD },
@@ -75,7 +76,7 @@ M.schema = {
 }
 
 --- The rows and keys of a block of `block_mask`, unless `block_size` is given.
-M.default_block_size = { 64, 128 }
+M.default_block_size = { core.C.VEA_DEFAULT_BLOCK_ROWS, core.C.VEA_DEFAULT_BLOCK_KEYS }
 
 --- The features of the fields that are there, as a sorted list.
 ---@param present table<string, any>

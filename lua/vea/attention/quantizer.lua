@@ -6,14 +6,14 @@ local options = require "vea.base.options"
 
 local M = {}
 
-local POSITIVE = { type = "number", above = 0 }
+local FACTOR = { type = "number" } -- the core checks its range
 local SWITCH = { type = "boolean" }
 
 ---@type table<string, vea.Rule>
 M.schema = {
-    v_range = POSITIVE,
-    q_clip = POSITIVE,
-    k_clip = POSITIVE,
+    v_range = FACTOR,
+    q_clip = FACTOR,
+    k_clip = FACTOR,
     smooth_k = SWITCH,
     smooth_v = SWITCH,
     granularity = { one_of = fields.granularities },

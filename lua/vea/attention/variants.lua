@@ -45,8 +45,6 @@ local C = core.C
 
 local M = {}
 
-local FASTEST, PORTABLE = "hopper", "pipelined"
-
 --- The module that registers a ready recipe when its name is first asked for.
 local READY_MADE = "vea.recipes.recipe"
 
@@ -313,12 +311,7 @@ end
 --- The variant that `vea.attention` takes when none is named.
 ---@return string
 function M.default()
-    local ok, reason = M.gpu_support(FASTEST)
-    if ok or not M.gpu_support(PORTABLE) then
-        return FASTEST
-    end
-    errors.notice("using '%s' by default: %s", PORTABLE, reason)
-    return PORTABLE
+    return ffi.string(C.vea_variant_describe(C.vea_variant_default()).name)
 end
 
 --- The ordinal of "cuda" or "cuda:N", for a call that has no CPU model to fall back on.

@@ -16,7 +16,7 @@ local INDEX, SIZE = { type = "integer", min = 0, default = 0 }, { type = "intege
 local SCHEMA = options.merge(pictures.schema, {
     batch = INDEX,
     head = INDEX,
-    variant = { type = "string", default = "hopper" },
+    variant = { type = "string", default = variants.default() },
     block_rows = SIZE,
     tile_keys = SIZE,
 })
@@ -169,7 +169,7 @@ end
 function M.mask_picture(holder, given)
     local sizes = options.value(holder, { type = "problem|inputs|run" }, CALLER .. ": the problem").sizes
     local settings = options.check(given, SCHEMA, CALLER)
-    local geometry = variants.geometry(settings.variant, 1) or variants.geometry("hopper", 1)
+    local geometry = variants.geometry(settings.variant, 1) or variants.geometry(variants.default(), 1)
     local tiling = {
         holder = holder,
         batch = options.value(

@@ -61,7 +61,7 @@ function M.run(variant, inputs, given)
 end
 
 --- Quantizes a problem, on its own device, and runs it. It takes the options of `problem:quantize` and of
---- `vea.run`, and `variant`, which is "hopper" unless the GPU cannot run that.
+--- `vea.run`, and `variant`, which is "hopper" by default.
 ---@param problem vea.Problem
 ---@param given? table<string, any>
 ---@return vea.Run
