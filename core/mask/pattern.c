@@ -31,10 +31,6 @@ const vea_tensor *vea_pattern_tensor(const vea_pattern *pattern, int32_t index) 
     return (const vea_tensor *)((const char *)pattern + fields[index].offset);
 }
 
-const char *vea_pattern_tensor_name(int32_t index) {
-    return fields[index].name;
-}
-
 static vea_tensor *tensor_at(vea_pattern *pattern, int32_t index) {
     return (vea_tensor *)vea_pattern_tensor(pattern, index);
 }

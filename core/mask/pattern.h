@@ -9,7 +9,6 @@ enum { VEA_PATTERN_TENSORS = 8 };
 
 /* A pattern's tensors by number, so that no code but this lists them. */
 const vea_tensor *vea_pattern_tensor(const vea_pattern *pattern, int32_t index);
-const char *vea_pattern_tensor_name(int32_t index);
 
 /* vea_check_apart, for each of its tensors. */
 vea_status vea_pattern_check_apart(const char *name, const vea_tensor *output, const vea_pattern *pattern);

@@ -45,7 +45,7 @@ describe("vea.problem", function()
         raises("i8", vea.problem, tensors { q = vea.zeros({ 2, 4, 10, 16 }, { dtype = "i8" }) })
         raises("one value for each batch entry", vea.problem, tensors { kv_lens = { 3 } })
         raises("kv_lens[1] is 11, and must be from 0 to", vea.problem, tensors { kv_lens = { 3, 11 } })
-        raises("from 0 to 10", vea.problem, tensors { kv_lens = vea.tensor({ -1, 2 }, { dtype = "i32" }) })
+        raises("from 0 to the key length, 10", vea.problem, tensors { kv_lens = vea.tensor({ -1, 2 }, { dtype = "i32" }) })
     end)
 
     it("checks its fields again at each use", function()
