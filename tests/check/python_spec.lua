@@ -277,7 +277,7 @@ describe("a Python function", function()
 
         it_judges("stands beside the variants in the table of the field", function()
             local result =
-                program.run { "experiments/field.lua", "sdpa_math", "sage", "hopper", "--groups", "strides" }
+                program.run { "benchmarks/field.lua", "sdpa_math", "sage", "hopper", "--groups", "strides" }
             assert.equal(0, result.status, result.stderr)
             assert.matches("\n| sdpa_math | 5 / 0 / 0 | 0 / 0 / 0 | 0.00%d | 0.00%d |", result.stdout)
             assert.matches("\n| hopper | 5 / 0 / 0 | 0 / 0 / 0 | 0.0[34]%d |", result.stdout)

@@ -129,7 +129,7 @@ describe("experiments/", function()
 
     it("are all in the index", function()
         local index = files.read("docs/experiments.md")
-        for _, folder in ipairs { "experiments", "experiments/torch" } do
+        for _, folder in ipairs { "experiments", "benchmarks" } do
             for _, name in ipairs(files.list(folder)) do
                 local is_script = name:find("%.lua$") or name:find("%.py$")
                 assert.is_truthy(not is_script or index:find(name, 1, true), name)

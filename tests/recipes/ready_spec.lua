@@ -67,7 +67,8 @@ describe("the ready recipes", function()
 
     it("are timed beside the same arithmetic in PyTorch, whose output they match", function()
         needs.python("torch", "safetensors")
-        local printed = experiment("bench_recipes", "--length", "256", "--heads", "1", "--repeats", "1")
-        assert.matches("fp4 differs from PyTorch by ", printed)
+        local words = { "benchmarks/recipes.lua", "--length", "256", "--heads", "1", "--repeats", "1" }
+        local result = program.run(words, { folder = scratch.folder() })
+        assert.matches("fp4 differs from PyTorch by ", result.stdout .. result.stderr)
     end)
 end)

@@ -217,7 +217,7 @@ x = torch.randn(1, 1, 8, 16)
         torch.nn.functional.scaled_dot_product_attention(x, x, x)
 print(report.to_vea, report.to_pytorch)]]):format(line:match("with .*%)"))
         local result = process.run({ "python3", "-W", "error::UserWarning", "-c", script }, {
-            env = { PYTHONPATH = "experiments/torch" },
+            env = { PYTHONPATH = "python:" .. (os.getenv("PYTHONPATH") or "") },
         })
         assert.equal("11 1\n", result.stdout, result.stderr)
     end)

@@ -19,6 +19,9 @@ local LAUNCHER = [[
 exec "$VEA" "$@"
 ]]
 
+-- As pip writes it.
+local PYTHON_COMMAND = "#!/usr/bin/env python3\nimport vea_program\nvea_program.%s()\n"
+
 --- The fenced blocks of a page, as { line, language, code } with the notes in the comments above each.
 function M.parse(text, page)
     local blocks, notes, open, number = {}, {}, nil, 0
@@ -105,11 +108,14 @@ assert(loadstring(%q, %q))(examples)
 --- A folder that looks like a checkout to an example, but takes what it writes.
 local function make_folder()
     local folder, root = scratch.folder(), lfs.currentdir()
-    for _, name in ipairs { "experiments", "kernels", "tests", "core", "build" } do
+    for _, name in ipairs { "benchmarks", "experiments", "kernels", "tests", "core", "build" } do
         assert(lfs.link(root .. "/" .. name, folder .. "/" .. name, true))
     end
     files.write_atomic(folder .. "/vea", LAUNCHER)
-    assert(program.shell("chmod +x vea", { folder = folder }).status == 0)
+    for _, name in ipairs { "record", "perplexity" } do
+        files.write_atomic(folder .. "/vea-" .. name, PYTHON_COMMAND:format(name))
+    end
+    assert(program.shell("chmod +x vea*", { folder = folder }).status == 0)
     return folder
 end
 
@@ -135,7 +141,7 @@ function M.run(blocks, page)
     local env = {
         DRIVER = driver,
         PATH = folder .. ":" .. os.getenv("PATH"),
-        PYTHONPATH = paths.experiments() .. "/torch",
+        PYTHONPATH = paths.checkout() .. "/python:" .. (os.getenv("PYTHONPATH") or ""),
         VEA_HISTORY = "",
     }
     local result = program.shell('"$VEA" "$DRIVER" 2>&1', { folder = folder, env = env, timeout = 900 })

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[2]
-PACKAGE = ROOT / "experiments/torch"
+BENCHMARKS = ROOT / "benchmarks"
 SAMPLE = ROOT / "experiments/data/smollm2-135m.safetensors"
-sys.path[:0] = [str(ROOT / "python"), str(PACKAGE)]
+sys.path[:0] = [str(ROOT / "python"), str(BENCHMARKS)]
 
 
 def sample_layers():

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import vea_torch
-from support import PACKAGE, ROOT
+from support import ROOT
 from vea_torch import abi, library
 
 
@@ -35,23 +34,6 @@ def test_structs_match_the_header(tmp_path):
     source = tmp_path / "claims.c"
     source.write_text('#include "vea.h"\n' + "".join(f'_Static_assert({claim}, "");\n' for claim in claims))
     subprocess.run(["cc", "-fsyntax-only", "-I", ROOT / "core", source], check=True)
-
-
-def test_installs_with_pip_and_finds_the_library(tmp_path):
-    checkout = tmp_path / "checkout"
-    (checkout / "experiments").mkdir(parents=True)
-    (checkout / "build").symlink_to(ROOT / "build")
-    subprocess.run(["cp", "-r", PACKAGE, checkout / "experiments"], check=True)
-    subprocess.run(["cp", "-r", ROOT / "python", checkout], check=True)
-    site = tmp_path / "site"
-    install = ["install", "--quiet", "--no-deps", "--target", site, checkout / "experiments/torch"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    assert (site / "vea_torch/py.typed").exists()
-    probe = "import vea_torch; print(vea_torch.__file__, *vea_torch.variants())"
-    shown = subprocess.run(
-        [sys.executable, "-c", probe], cwd=site, capture_output=True, text=True, check=True
-    )
-    assert shown.stdout.split() == [str(site / "vea_torch/__init__.py"), *vea_torch.variants()]
 
 
 @pytest.mark.parametrize(("source", "shown"), [("int vea_version(void) { return 200; }", "0.2.0")])

@@ -1,17 +1,14 @@
-"""The scripts of experiments/torch. They run in this process, which has PyTorch loaded already."""
+"""vea-record and vea-perplexity. They run in this process, which has PyTorch loaded already."""
 
-import csv
-import json
-import runpy
 import sys
-from unittest.mock import MagicMock
+from pathlib import Path
 
 import pytest
 import torch
+import vea_program
 import vea_torch
 from safetensors.torch import load_file
-from speed import contenders, peers, timers, workloads
-from support import PACKAGE, vea
+from support import vea
 
 
 @pytest.fixture
@@ -20,7 +17,7 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
         monkeypatch.setattr(sys, "path", sys.path.copy())
         try:
-            runpy.run_path(str(PACKAGE / script), run_name="__main__")
+            getattr(vea_program, Path(script).stem)()
             code = 0
         except SystemExit as end:
             code = end.code
@@ -90,55 +87,3 @@ def test_perplexity_py_measures_variants_options_and_a_plan(run, folder):
     rows = table("--recipe", '{"name": "exact"}', "--recipe", '{"q": "nvfp4"}')
     assert float(rows["exact"][3]) == 0 < float(rows["recipe-2"][3])
     run("perplexity.py", "--variant", "hoper", status=2)
-
-
-DRY = ["compare_speed.py", "--dry-run", "--seconds", "0.001", "--rounds", "1"]
-
-
-def test_compare_speed_py_checks_each_contender_and_writes_its_files(run, tmp_path):
-    files = ["--json", tmp_path / "a.json", "--csv", tmp_path / "a.csv", "--chart", tmp_path / "a.svg"]
-    text = run(*DRY, "--workloads", "grid-1k", "grid-c1k", "chunk", "decode-1x", *files)
-    figures = json.loads((tmp_path / "a.json").read_text())["figures"]
-    assert {figure["contender"] for figure in figures} == {"flash", "pytorch", *contenders.OURS}
-    assert len(figures) == 4 * 9 == len(list(csv.DictReader((tmp_path / "a.csv").read_text().splitlines())))
-    assert all(0 < figure["rel_l1"] < 0.05 and figure["speed"] > 0 for figure in figures)
-    assert "hopper_qk16" in (tmp_path / "a.svg").read_text() and "grid, geometric mean" in text
-    assert run("compare_speed.py", "--show", tmp_path / "a.json") == text
-
-
-def test_compare_speed_py_knows_the_truth_of_each_pattern(run):
-    text = run(*DRY, "--workloads", "patterns", "--contenders", "auto")
-    assert float(text.split("largest rel-L1")[1].split()[0]) < 0.005 and "sinks-32k" in text
-
-
-def test_compare_speed_py_reports_a_wrong_contender_and_goes_on(run, monkeypatch):
-    wrong = contenders.Contender(
-        "wrong", lambda case: timers.Eager(timers.Launcher(lambda: case.q)), is_ours=True
-    )
-    known = contenders.known() | {"wrong": wrong}
-    monkeypatch.setattr(contenders, "known", lambda: known)
-    names = ["flash", "wrong", "pipelined", "hopper:kept"]
-    text = run(*DRY, "--workloads", "1,2/1,64x64,64", "sinks", "--contenders", *names, status=1)
-    failures = [line.split(":")[0] for line in text.splitlines() if " failed on " in line]
-    assert failures == [
-        "wrong failed on 1,2/1,64x64,64",
-        "wrong failed on sinks-32k",
-        "pipelined failed on sinks-32k",
-    ]
-
-
-def test_a_shape_that_cudnn_refuses_is_left_out_and_its_other_errors_are_failures(monkeypatch):
-    cudnn, case = MagicMock(cudnnGraphNotSupportedError=LookupError), MagicMock(work=workloads.MODELS[0])
-    monkeypatch.setitem(sys.modules, "cudnn", cudnn)
-    for raised, seen in ((LookupError, NotImplementedError), (MemoryError, MemoryError)):
-        cudnn.pygraph.side_effect = raised
-        with pytest.raises(seen) as caught:
-            peers.cudnn_fp8(case)
-        assert isinstance(caught.value.__cause__ or caught.value, raised)
-
-
-def test_compare_overhead_py_runs_each_workload(run):
-    pytest.importorskip("transformers")
-    pytest.importorskip("diffusers")
-    text = run("compare_overhead.py", "--dry-run", "--variants", "auto", "hopper")
-    assert text.count("x PyTorch's") == 8 and text.count(" ms  auto ") == 6 and text.count(" ms  vea ") == 4

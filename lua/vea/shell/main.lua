@@ -74,9 +74,9 @@ local function read_script(path)
         return encoding.unmarked(io.stdin:read("*a"), "the standard input")
     end
     local file, problem = io.open(path, "rb")
-    if not file and path:find("^experiments/") then
+    if not file and (path:find("^experiments/") or path:find("^benchmarks/")) then
         -- So the docs' commands also work outside the checkout, and once installed.
-        file = io.open(require("vea.base.paths").experiments() .. path:match("/.*"), "rb")
+        file = io.open(require("vea.base.paths").experiments() .. "/../" .. path, "rb")
     elseif not file and not path:find("[./]") then
         local hint = require("vea.base.options").suggest(path, command_names())
         errors.usage("%s is neither a script nor a command%s", errors.show(path), hint)

@@ -3,7 +3,6 @@ local files = require "vea.base.files"
 local flags = require "vea.shell.flags"
 local paths = require "vea.base.paths"
 local process = require "vea.base.process"
-local system = require "system"
 local text = require "vea.base.text"
 local vea = require "vea"
 
@@ -16,8 +15,9 @@ parser:option("--heads", "Heads.", "8", tonumber)
 parser:option("--repeats", "Each time is the best of so many, taken by turns.", "5", tonumber)
 local args = parser:parse()
 
+local HERE = paths.experiments() .. "/../benchmarks"
+local best_times = dofile(HERE .. "/timer.lua")
 local on_cpu = args.device == "cpu"
-local clock = on_cpu and os.clock or system.monotime
 local fp4 = vea.recipe {
     name = "fp4",
     q = "nvfp4",
@@ -47,7 +47,7 @@ local function time_pytorch(folder)
     vea.save(stored, { q = problem.q, k = problem.k, v = problem.v })
     local avx2 = { ATEN_CPU_CAPABILITY = "avx2", MKL_ENABLE_INSTRUCTIONS = "AVX2" }
     local printed = process.output(
-        { "python3", paths.experiments() .. "/bench_recipes_torch.py", stored, out },
+        { "python3", HERE .. "/yardsticks/torch_nvfp4.py", stored, out },
         { env = args.path == "avx2" and avx2 or nil }
     )
     local in_fp64, in_fp32 = printed:match("(%S+)\n(%S+)")
@@ -64,10 +64,10 @@ for _ = 1, args.repeats do
         vea.recipes.sage2_int8,
         vea.recipes.fa3,
     } do
-        collectgarbage()
-        local start = clock()
-        run(name ~= "exact" and name or nil, args.device)
-        keep(name, clock() - start)
+        local times = best_times(function()
+            run(name ~= "exact" and name or nil, args.device)
+        end, 1)
+        keep(name, on_cpu and times.cpu or times.wall)
     end
     if on_cpu then
         files.with_temporary_folder(time_pytorch)

@@ -4,7 +4,6 @@ local files = require "vea.base.files"
 local json = require "vea.base.json"
 local paths = require "vea.base.paths"
 local process = require "vea.base.process"
-local system = require "system"
 local text = require "vea.base.text"
 local vea = require "vea"
 
@@ -17,24 +16,8 @@ parser:option("--repeats", "Each time is the best of so many.", "3", tonumber)
 parser:option("--path", "The vector path; by default the best."):choices(vea.cpu().paths)
 local args = parser:parse()
 
----@alias Times { wall: number, cpu: number }
-
----@param action fun(): any
----@param repeats integer
----@return Times
-local function best_times(action, repeats)
-    local best = { wall = math.huge, cpu = math.huge }
-    for _ = 1, repeats do
-        collectgarbage()
-        local wall, cpu = system.monotime(), os.clock()
-        action()
-        best = {
-            wall = math.min(best.wall, system.monotime() - wall),
-            cpu = math.min(best.cpu, os.clock() - cpu),
-        }
-    end
-    return best
-end
+local HERE = paths.experiments() .. "/../benchmarks"
+local best_times = dofile(HERE .. "/timer.lua")
 
 --- How far the process's peak memory rises while `action` runs, in bytes.
 ---@param action fun(): any
@@ -63,7 +46,7 @@ local function time_numpy(problem, threads)
     end
     return unpack(files.with_temporary_folder(function(folder)
         local script, stored, out =
-            paths.experiments() .. "/bench_cpu_numpy.py", folder .. "/qkv.npz", folder .. "/out.npy"
+            HERE .. "/yardsticks/numpy_attention.py", folder .. "/qkv.npz", folder .. "/out.npy"
         vea.save(stored, { q = problem.q, k = problem.k, v = problem.v })
         local report = process.output(
             { "python3", script, stored, out, tostring(args.repeats) },

@@ -1,27 +1,29 @@
 """Times vea beside PyTorch's back ends, and cuDNN FP8, FlashAttention-3 and SageAttention if installed.
 
-    python3 experiments/torch/compare_speed.py --json speed.json --chart speed.svg
-    python3 experiments/torch/compare_speed.py --workloads grid decode --contenders cudnn hopper hopper:kernel
+    python3 benchmarks/prefill.py --json speed.json --chart speed.svg
+    python3 benchmarks/prefill.py --workloads grid decode --contenders cudnn hopper hopper:kernel
 
 The contenders run by turns in one process, as CUDA graphs, and each output is checked against FP64 after a
 replay. A figure is the median of the rounds. The exit status is 1 if one of vea's contenders failed.
 """
 
 import argparse
-import statistics
+import math
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 import vea_torch
-from speed import contenders, workloads
-from speed.contenders import Contender
-from speed.results import Figure, Results
-from speed.timers import Timed
-from speed.workloads import Case, Workload
+from harness import contenders, workloads
+from harness.contenders import Contender
+from harness.results import Figure, Results
+from harness.workloads import Case, Workload
+from peers import NotInstalledError
+from timer import Timer, by_turns
 
 DRY_RUN_LENGTH = 256
 
@@ -78,8 +80,8 @@ def noting_failure(figure: Figure) -> Iterator[None]:
         figure.failure = f"{type(cause).__name__}: {cause}"
 
 
-def prepare(case: Case, chosen: dict[str, Contender], absent: set[str]) -> list[tuple[Figure, Timed | None]]:
-    prepared: list[tuple[Figure, Timed | None]] = []
+def prepare(case: Case, chosen: dict[str, Contender], absent: set[str]) -> list[tuple[Figure, Timer | None]]:
+    prepared: list[tuple[Figure, Timer | None]] = []
     for name, contender in chosen.items():
         figure, timed = (
             Figure(case.work.name, case.work.shape, name, contender.label, contender.is_whole),
@@ -88,7 +90,7 @@ def prepare(case: Case, chosen: dict[str, Contender], absent: set[str]) -> list[
         with noting_failure(figure):
             try:
                 timed = contender.prepare(case)
-            except ImportError:
+            except NotInstalledError:
                 absent.add(name)
                 continue
             except NotImplementedError:
@@ -103,19 +105,23 @@ def prepare(case: Case, chosen: dict[str, Contender], absent: set[str]) -> list[
     return prepared
 
 
+def sample(figure: Figure, timer: Timer, seconds: float) -> float:
+    if figure.failure is None:
+        with noting_failure(figure):
+            microseconds = timer.microseconds(seconds)
+            figure.operations = getattr(timer, "operations", None)
+            return microseconds
+    return math.nan
+
+
 def measure(work: Workload, args: argparse.Namespace, absent: set[str]) -> list[Figure]:
     case = Case(
         work.shrunk(DRY_RUN_LENGTH) if args.dry_run else work, torch.device("cpu" if args.dry_run else "cuda")
     )
     prepared = prepare(case, args.contenders, absent)
-    rounds: dict[str, list[float]] = {figure.contender: [] for figure, _ in prepared}
-    for index in range(args.rounds):
-        for figure, timed in prepared[:: -1 if index % 2 else 1]:  # a GPU slows as it warms
-            if timed is not None and figure.failure is None:
-                with noting_failure(figure):
-                    rounds[figure.contender].append(timed.microseconds(args.seconds))
-                    figure.operations = getattr(timed, "operations", None)
-    times = {x.contender: statistics.median(rounds[x.contender]) for x, _ in prepared if x.failure is None}
+    measures = {x.contender: partial(sample, x, timer, args.seconds) for x, timer in prepared if timer}
+    medians = by_turns(measures, args.rounds)
+    times = {x.contender: medians[x.contender] for x, _ in prepared if x.failure is None}
     baseline = next((name for name in contenders.BASELINES if name in times), None)
     for figure, _ in prepared:
         figure.microseconds = times.get(figure.contender)
@@ -126,7 +132,7 @@ def measure(work: Workload, args: argparse.Namespace, absent: set[str]) -> list[
 
 def run(args: argparse.Namespace) -> Results:
     if not (args.dry_run or torch.cuda.is_available()):
-        sys.exit("compare_speed.py needs a GPU, and a PyTorch built for CUDA")
+        sys.exit("prefill.py needs a GPU, and a PyTorch built for CUDA")
     torch.manual_seed(0)
     machine = "A dry run on the CPU" if args.dry_run else torch.cuda.get_device_name()
     results = Results(f"{machine}, PyTorch {torch.__version__}; {args.rounds} rounds of {args.seconds} s")
@@ -163,7 +169,7 @@ def main() -> None:
             if path:
                 save(path)
     except (OSError, ValueError, subprocess.CalledProcessError) as cause:
-        sys.exit(f"compare_speed.py: {cause}")
+        sys.exit(f"prefill.py: {cause}")
     peers = {name for name, contender in known.items() if not contender.is_ours}
     sys.exit(any(figure.failure and figure.contender not in peers for figure in results.figures))
 

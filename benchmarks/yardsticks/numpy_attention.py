@@ -1,11 +1,12 @@
-"""The yardstick of bench_cpu.lua: NumPy's float64 attention, timed.
+"""The yardstick of cpu.lua: NumPy's float64 attention, timed.
 
-Usage: bench_cpu_numpy.py QKV.npz OUT.npy REPEATS. Prints the best times and the BLAS as JSON.
+Usage: numpy_attention.py QKV.npz OUT.npy REPEATS. Prints the best times and the BLAS as JSON.
 """
 
 import json
 import sys
 import time
+import timeit
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +29,11 @@ def attention(q: Array, k: Array, v: Array) -> Array:
 def main() -> None:
     with np.load(sys.argv[1]) as stored:
         q, k, v = (stored[name].astype(np.float64) for name in "qkv")
-    wall, cpu = [], []
-    for _ in range(int(sys.argv[3])):
-        wall_start, cpu_start = time.perf_counter(), time.process_time()
-        out = attention(q, k, v)
-        wall.append(time.perf_counter() - wall_start)
-        cpu.append(time.process_time() - cpu_start)
-    np.save(sys.argv[2], out)
+    np.save(sys.argv[2], attention(q, k, v))
+    wall, cpu = (
+        timeit.repeat(lambda: attention(q, k, v), timer=clock, repeat=int(sys.argv[3]), number=1)
+        for clock in (time.perf_counter, time.process_time)
+    )
     blas = np.show_config(mode="dicts")["Build Dependencies"]["blas"]
     name = f"NumPy {np.__version__} on {blas['name']} {blas['version']}"
     print(json.dumps({"wall": min(wall), "cpu": min(cpu), "name": name}))

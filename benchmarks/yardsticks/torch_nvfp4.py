@@ -1,6 +1,6 @@
-"""The yardstick of bench_recipes.lua: its NVFP4 arithmetic in PyTorch, timed on one thread.
+"""The yardstick of recipes.lua: its NVFP4 arithmetic in PyTorch, timed on one thread.
 
-Usage: bench_recipes_torch.py QKV.safetensors OUT.npy. Prints the CPU seconds with sums in FP64, as a recipe
+Usage: torch_nvfp4.py QKV.safetensors OUT.npy. Prints the CPU seconds with sums in FP64, as a recipe
 has them, and then in FP32. The length must be a multiple of the tile.
 """
 

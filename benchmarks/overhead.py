@@ -8,9 +8,7 @@ models with attn_implementation="vea". Both need Transformers. diffusion: some l
 import argparse
 import importlib
 import math
-import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import vea_torch
+from timer import by_turns, on_the_clock
 from torch.nn.functional import scaled_dot_product_attention
 
 PARTS = ("host", "swap", "models", "diffusion")
@@ -62,27 +61,15 @@ WORK = {
 Setting = Callable[[], AbstractContextManager[Any]]
 
 
-def seconds_of(call: Callable[[], object], count: int, waits: bool) -> float:
-    wait: Callable[[], None] = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
-    call()
-    wait()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    if waits:
-        wait()
-    return (time.perf_counter() - start) / count
-
-
-def by_turns(
+def seconds_of(
     entries: dict[str, tuple[Setting, Callable[[], object]]], count: int, waits: bool, rounds: int = ROUNDS
 ) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in entries}
-    for _ in range(rounds):
-        for name, (setting, call) in entries.items():
-            with setting():
-                times[name].append(seconds_of(call, count, waits))
-    return {name: statistics.median(each) for name, each in times.items()}
+    def measure(setting: Setting, call: Callable[[], object]) -> float:
+        with setting():
+            return 1e-6 * on_the_clock(call, count, waits)
+
+    measures = {name: partial(measure, *entry) for name, entry in entries.items()}
+    return by_turns(measures, rounds if torch.cuda.is_available() else 1)
 
 
 def host_time(device: str, count: int) -> None:
@@ -96,7 +83,7 @@ def host_time(device: str, count: int) -> None:
         "PyTorch, with a mask": (nullcontext, partial(pytorch, mask)),
         "hopper_qk16, with a mask": (nullcontext, partial(ours, mask, variant="hopper_qk16")),
     }
-    times = by_turns(entries, count, waits=False)
+    times = seconds_of(entries, count, waits=False)
     print("The host's time for one small call")
     for name, seconds in times.items():
         print(
@@ -137,7 +124,7 @@ def build(model: Model, device: str) -> Any:
 def print_swapped(name: str, call: Callable[[], object], variants: list[str], count: int) -> None:
     entries: dict[str, tuple[Setting, Callable[[], object]]] = {"own": (nullcontext, call)}
     entries |= {variant: (partial(vea_torch.swap, variant), call) for variant in variants}
-    times = by_turns(entries, count, waits=True, rounds=SHORT_ROUNDS if count > 1 else 3)
+    times = seconds_of(entries, count, waits=True, rounds=SHORT_ROUNDS if count > 1 else 3)
     speeds = "".join(f"  {variant} {times['own'] / times[variant]:.3f}" for variant in variants)
     print(f"  {name:<20}{1e3 * times['own']:>9.2f} ms{speeds}", flush=True)
 
@@ -165,7 +152,7 @@ def model_speeds(device: str) -> None:
         entries: dict[str, tuple[Setting, Callable[[], object]]] = {
             each: (partial(attending_with, built, each), call) for each in (model.own, "vea")
         }
-        own, ours = by_turns(entries, 1, waits=True, rounds=3).values()
+        own, ours = seconds_of(entries, 1, waits=True, rounds=3).values()
         print(
             f"  {name:<12}{model.tokens:>7} tokens  {model.own:<6}{1e3 * own:>8.1f} ms  vea {own / ours:.2f}",
             flush=True,
@@ -218,7 +205,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     if not (args.dry_run or torch.cuda.is_available()):
-        sys.exit("compare_overhead.py needs a GPU, and a PyTorch built for CUDA")
+        sys.exit("overhead.py needs a GPU, and a PyTorch built for CUDA")
     device = "cpu" if args.dry_run else "cuda"
     print(f"{'A dry run' if args.dry_run else torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     warnings.filterwarnings("error", "vea took no part")

@@ -15,7 +15,7 @@ local TEMPLATE, TIMEOUT = "Triton template", 120
 local parser = flags.parser(
     "Judge and time PyTorch's back ends, other libraries, the Triton template and vea's variants."
 )
-parser:argument("kernel", "Variants, files, or functions of kernels/peers.py. Default: all."):args("*")
+parser:argument("kernel", "Variants, files, or functions of peers.py. Default: all."):args("*")
 parser:option("--groups", "Judge only these groups of cases."):args("+")
 parser:option("--jobs", "How many kernels to judge at once.", "4"):convert(tonumber)
 parser:flag("--row", "Print one kernel's row as JSON, without its speed.")
@@ -32,7 +32,7 @@ local function variant_of(word, folder)
         files.write_atomic(word, require("vea.user_kernels.templates").files(word, "reference")[word])
     end
     return require("vea.user_kernels.load").variant(
-        is_peer and paths.folder_of(arg[0]) .. "/kernels/peers.py:" .. word or word
+        is_peer and paths.experiments() .. "/../benchmarks/peers.py:" .. word or word
     )
 end
 

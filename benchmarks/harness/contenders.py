@@ -5,8 +5,9 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import peers
 import vea_torch
-from torch import Tensor
+from timer import Eager, Graph, Timer, timed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
@@ -15,8 +16,6 @@ from vea_torch.keywords import Keywords
 from vea_torch.problem import Request
 from vea_torch.timing import Bench
 
-from . import peers
-from .timers import Eager, Launcher, Timed, timed
 from .workloads import Case
 
 OUR_BOUND, PEERS_BOUND = 0.05, 0.12  # on rel-L1. One FP8 scale a tensor gives 0.06 on this data
@@ -25,7 +24,7 @@ BASELINES = ("cudnn", "flash", "pytorch")  # the first that takes a workload is 
 
 class Contender(NamedTuple):
     label: str
-    prepare: Callable[[Case], Timed]
+    prepare: Callable[[Case], Timer]
     is_whole: bool = True  # it starts from bf16, and else from quantized inputs
     is_ours: bool = False
 
@@ -42,7 +41,7 @@ def _arguments(case: Case) -> dict[str, Any]:
     return arguments | {"is_causal": work.causal}
 
 
-def _pytorch(backend: SDPBackend | None, case: Case) -> Timed:
+def _pytorch(backend: SDPBackend | None, case: Case) -> Timer:
     arguments = _arguments(case)
     if case.work.pattern not in (None, "padding") or (case.work.pattern and backend is not None):
         raise NotImplementedError("it is not timed on this pattern")
@@ -50,27 +49,31 @@ def _pytorch(backend: SDPBackend | None, case: Case) -> Timed:
         raise NotImplementedError("PyTorch gives it no mask that is aligned at the bottom right, and no CPU")
     with nullcontext() if backend is None else sdpa_kernel(backend):
         call = partial(scaled_dot_product_attention, case.q, case.k, case.v, **arguments)
-        return timed(Launcher(call), case.q.is_cuda)
+        return timed(call, case.q.is_cuda)
+
+
+def _peer(prepare: Callable[..., peers.Prepared], case: Case, timer: type[Timer] = Graph) -> Timer:
+    if case.work.pattern:
+        raise NotImplementedError("it is timed on plain and causal problems")
+    return timer(*prepare(case.q, case.k, case.v, case.work.causal, case.work.head_dim**-0.5))
 
 
 def _splits(variant: str) -> str | None:
     return "auto" if variant.startswith("hopper") else None
 
 
-def _whole(variant: str, quantizer: vea_torch.Quantizer, case: Case) -> Timed:
+def _whole(variant: str, quantizer: vea_torch.Quantizer, case: Case) -> Timer:
     settings = {"variant": variant, "quantizer": quantizer, "splits": _splits(variant), **_arguments(case)}
-    return timed(Launcher(partial(vea_torch.attention, case.q, case.k, case.v, **settings)), case.q.is_cuda)
+    return timed(partial(vea_torch.attention, case.q, case.k, case.v, **settings), case.q.is_cuda)
 
 
-def _kept(variant: str, case: Case) -> Timed:
+def _kept(variant: str, case: Case) -> Timer:
     kept, arguments = vea_torch.KeptKV(case.k, case.v, variant=variant), _arguments(case)
     del arguments["enable_gqa"]
-    return timed(
-        Launcher(partial(kept.attention, case.q, splits=_splits(variant), **arguments)), case.q.is_cuda
-    )
+    return timed(partial(kept.attention, case.q, splits=_splits(variant), **arguments), case.q.is_cuda)
 
 
-class _Kernel:
+class _Kernel(Timer):
     """Timed by the core, which makes a CUDA graph of its own."""
 
     def __init__(self, variant: str, case: Case) -> None:
@@ -78,15 +81,13 @@ class _Kernel:
         keywords = Keywords(**{name: arguments.pop(name) for name in Keywords._fields if name in arguments})
         call = Call(case.q, case.k, case.v, **arguments)
         self._bench = Bench(call, keywords, Request(variant, splits=_splits(variant)))
-        self._model = None if case.q.is_cuda else Eager(Launcher(self.output))
+        super().__init__(self._bench.kernel_result)
+        self._on_gpu = case.q.is_cuda
         self.operations: float | None = None
 
-    def output(self) -> Tensor:
-        return self._bench.kernel_result()
-
     def microseconds(self, seconds: float) -> float:
-        if self._model:
-            return self._model.microseconds(seconds)
+        if not self._on_gpu:
+            return super().microseconds(seconds)
         timing = self._bench.time(with_quantization=False, seconds=seconds)
         self.operations = 1e6 * timing.tops * timing.median_us
         return timing.median_us
@@ -99,10 +100,12 @@ def known() -> dict[str, Contender]:
         "cudnn": Contender("cuDNN bf16", partial(_pytorch, SDPBackend.CUDNN_ATTENTION)),
         "flash": Contender("PyTorch's FlashAttention", partial(_pytorch, SDPBackend.FLASH_ATTENTION)),
         "pytorch": Contender("PyTorch's own choice", partial(_pytorch, None)),
-        "fa3": Contender("FlashAttention-3 bf16", partial(peers.flash3, in_fp8=False)),
-        "fa3-fp8": Contender("FlashAttention-3 FP8", partial(peers.flash3, in_fp8=True), is_whole=False),
-        "cudnn-fp8": Contender("cuDNN FP8", peers.cudnn_fp8, is_whole=False),
-        "sage": Contender("SageAttention", peers.sage),
+        "fa3": Contender("FlashAttention-3 bf16", partial(_peer, peers.prepare_flash3)),
+        "fa3-fp8": Contender(
+            "FlashAttention-3 FP8", partial(_peer, peers.prepare_flash3_fp8), is_whole=False
+        ),
+        "cudnn-fp8": Contender("cuDNN FP8", partial(_peer, peers.prepare_cudnn_fp8), is_whole=False),
+        "sage": Contender("SageAttention", partial(_peer, peers.prepare_sage, timer=Eager)),
     }
     ours = {
         "hopper+br": Contender("hopper with balance and rotate", partial(_whole, "hopper", evened)),
