@@ -37,6 +37,33 @@ describe("CI's list of skips", function()
     end)
 end)
 
+describe("vea test --jobs", function()
+    local function run(specs, ...)
+        local folder = scratch.folder()
+        for name, text in pairs(specs) do
+            files.write_atomic(("%s/%s_spec.lua"):format(folder, name), text)
+        end
+        return program.run { "test", "--jobs", "2", folder, ... }
+    end
+    local PASSES = 'it("passes #this", function() end)'
+
+    it("adds up the files, and passes flags on", function()
+        local specs = { a = PASSES, b = PASSES .. SPEC:format("no"), c = SPEC:format("no") }
+        local result = run(specs)
+        assert.matches("\nskipped 2: no\n\n2 passed, 0 failed, 2 skipped\n$", result.stdout)
+        assert.equal(0, result.status)
+        assert.matches("\n2 passed, 0 failed, 0 skipped\n$", run(specs, "--tags", "this").stdout)
+        assert.equal(1, run(specs, "--tags", "other").status)
+        assert.matches("%-%-jobs does not go with %-%-list", run(specs, "--list").stderr)
+    end)
+
+    it("fails for a spec that fails, and for a process that ends early", function()
+        local result = run { a = PASSES, b = 'it("b", function() error("wrong") end)', c = "os.exit(0)" }
+        assert.matches("FAILED: b\n.*wrong.*its process ended.*1 passed, 2 failed", result.stdout)
+        assert.equal(1, result.status)
+    end)
+end)
+
 describe(".ci/run", function()
     --- Runs it with stand-ins for its steps, which print a file of their name, and fail if it says so.
     local function run(outputs)

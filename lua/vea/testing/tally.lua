@@ -1,39 +1,66 @@
 --- How `vea test` reports: a line a file, then skips and failures, then `N passed, N failed, N skipped`.
 
+local files = require "vea.base.files"
 local options = require "vea.base.options"
+
+---@class vea.Outcomes
+---@field passed integer
+---@field skips string[] the reason of each
+---@field failures string[] the report of each
 
 local M = { nothing_ran = false }
 
----@param outcomes table[]
-local function print_skips(outcomes)
+---@param failure table
+---@return string
+local function report_of(failure)
+    local message = failure.message
+    message = type(message) == "string" and message or require("pl.pretty").write(message)
+    local lines = { failure.name, message }
+    if failure.isError and failure.trace and failure.trace.traceback then
+        lines[3] = failure.trace.traceback:match("^%s*(.-)%s*$")
+    end
+    return table.concat(lines, "\n")
+end
+
+---@param handler table
+---@return vea.Outcomes
+local function outcomes_of(handler)
+    local outcomes = { passed = handler.successesCount, skips = {}, failures = {} }
+    for index, skip in ipairs(handler.pendings) do
+        outcomes.skips[index] = tostring(skip.message or skip.name):gsub("^[^\n]-:%d+: ", "")
+    end
+    for _, failures in ipairs { handler.failures, handler.errors } do
+        for _, failure in ipairs(failures) do
+            table.insert(outcomes.failures, report_of(failure))
+        end
+    end
+    return outcomes
+end
+
+--- Prints the end of the report.
+---@param outcomes vea.Outcomes
+function M.summarize(outcomes)
     local counts = {}
-    for _, outcome in ipairs(outcomes) do
-        local reason = tostring(outcome.message or outcome.name):gsub("^[^\n]-:%d+: ", "")
+    for _, reason in ipairs(outcomes.skips) do
         counts[reason] = (counts[reason] or 0) + 1
     end
     for _, reason in ipairs(options.names(counts)) do
         print(("skipped %d: %s"):format(counts[reason], reason))
     end
-end
-
----@param outcomes table[]
-local function print_failures(outcomes)
-    for _, outcome in ipairs(outcomes) do
-        local message = outcome.message
-        print(("\nFAILED: %s"):format(outcome.name))
-        print(type(message) == "string" and message or require("pl.pretty").write(message))
-        if outcome.isError and outcome.trace and outcome.trace.traceback then
-            print((outcome.trace.traceback:gsub("^%s+", ""):gsub("%s+$", "")))
-        end
+    for _, report in ipairs(outcomes.failures) do
+        print("\nFAILED: " .. report)
     end
+    M.nothing_ran = outcomes.passed + #outcomes.failures + #outcomes.skips == 0
+    print(("\n%d passed, %d failed, %d skipped"):format(outcomes.passed, #outcomes.failures, #outcomes.skips))
 end
 
---- A busted output handler.
+--- A busted output handler. With `-Xoutput PATH`, the outcomes go to that file in place of a summary.
+---@param settings table
 ---@return table
-function M.handler()
+function M.handler(settings)
     local busted = require "busted"
     local handler = require "busted.outputHandlers.base"()
-    local marks = { success = ".", pending = "s" }
+    local marks, path = { success = ".", pending = "s" }, settings.arguments[1]
     local function on(event, action)
         busted.subscribe(event, function(...)
             action(...)
@@ -51,12 +78,11 @@ function M.handler()
         io.write((" %.1f s\n"):format(file.duration or 0))
     end)
     on({ "suite", "end" }, function()
-        local passed, failed = handler.successesCount, #handler.failures + #handler.errors
-        print_skips(handler.pendings)
-        print_failures(handler.failures)
-        print_failures(handler.errors)
-        M.nothing_ran = passed + failed + handler.pendingsCount == 0
-        print(("\n%d passed, %d failed, %d skipped"):format(passed, failed, handler.pendingsCount))
+        if path then
+            files.write_atomic(path, require("string.buffer").encode(outcomes_of(handler)))
+        else
+            M.summarize(outcomes_of(handler))
+        end
     end)
     return handler
 end
