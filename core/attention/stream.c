@@ -6,6 +6,7 @@
 #include "attention/problem_copy.h"
 #include "attention/workspace.h"
 #include "cpu/rows.h"
+#include "device/bad_lengths.h"
 #include "device/tile_map.h"
 #include "fail.h"
 #include "mask/pattern.h"
@@ -136,7 +137,8 @@ vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));
     VEA_TRY(vea_quantize_on_gpu(problem, &staged.plan, staged.parts, &launch, call->stream,
                                 vea_starts_early(variant, &launch) ? &launch.progress : NULL));
-    return vea_variant_launch(variant, &launch, gpu, call->stream, !staged.plan.kv_is_kept);
+    VEA_TRY(vea_variant_launch(variant, &launch, gpu, call->stream, !staged.plan.kv_is_kept));
+    return vea_mark_bad_lengths_on_gpu(&launch, gpu, call->stream);
 }
 
 /* ---- Keeping K and V ---- */

@@ -92,7 +92,7 @@ vea_status vea_attention_workspace(const vea_variant *variant, const vea_problem
 /* Quantizes and runs f32, f16 or bf16 tensors. On a GPU it neither waits nor allocates, so a CUDA graph can
  * hold it; the pattern's tensors must be there too, with lengths, offsets and sinks contiguous, and a bias of
  * one of those three dtypes. CPU tensors go to the model. A NaN or infinity makes NaN of the rows that it
- * affects; on a GPU, lengths and offsets that do not fit are clamped. */
+ * affects; on a GPU, a length or an offset that does not fit makes NaN of its batch entry. */
 vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
                          const vea_quantize_options *options, const vea_attention_call *call);
 

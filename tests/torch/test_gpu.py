@@ -27,6 +27,7 @@ from vea_torch import (
     swap,
     variants,
 )
+from vea_torch.flash import flash_attn_varlen_func
 
 HOPPERS = ("hopper", "hopper_qk16")
 SPIN_CYCLES = 200_000_000  # keeps a stream busy for about a tenth of a second
@@ -172,6 +173,33 @@ class OnHopper(unittest.TestCase):
                     graph.replay()
                     want = attention(*(x.cpu() for x in (*tensors, mask)), variant=variant)
                     self.assertTrue(same_bits(out, want), (variant, mask.dtype, first_key))
+
+    def test_bad_lengths_make_nan_of_their_sequence_and_bad_offsets_of_all(self):
+        def spoiled(tensors, **keywords):
+            out, lse = attention(*tensors, **moved(keywords), return_lse=True)
+            self.assertTrue(torch.equal(out.isnan(), lse.isnan()[..., None].expand_as(out)))
+            return lse.isnan().float().mean((1, 2)).tolist()
+
+        batch, right = on_gpu((3, 2, 300, 64)), torch.tensor([0, 100, 200, 300])
+        for variant in variants():
+            self.assertEqual([1, 0, 1], spoiled(batch, variant=variant, kv_lens=torch.tensor([301, 300, -1])))
+        lengths = torch.tensor([0, 2**40, 9])
+        self.assertEqual([0, 1, 0], spoiled(batch, q_lens=lengths, splits=2, out_dtype=torch.float32))
+        packed = [x[:1] for x in batch]
+        self.assertEqual([0], spoiled(packed, cu_seqlens_q=right, cu_seqlens_k=right))
+        for wrong in map(torch.tensor, ([0, 200, 100, 300], [0, 100, 200, 301], [5, 100, 200, 300])):
+            self.assertEqual([1], spoiled(packed, cu_seqlens_q=right, cu_seqlens_k=wrong))
+            self.assertEqual([1], spoiled(packed, cu_seqlens_q=wrong, cu_seqlens_k=right))
+
+    def test_flash_takes_buffers_with_gaps_in_a_graph(self):
+        tensors, offsets = on_gpu((400, 4, 64)), torch.tensor([3, 150, 333], device="cuda")
+        for used in (None, torch.tensor([100, 183], device="cuda")):
+            arguments, graph = (*tensors, offsets, offsets, 183, 183, None, used), torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                got = flash_attn_varlen_func(*arguments, causal=True)
+            graph.replay()
+            on_cpu = [x.cpu() if isinstance(x, torch.Tensor) else x for x in arguments]
+            self.assertTrue(same_bits(got, flash_attn_varlen_func(*on_cpu, causal=True)))
 
     def test_kept_keys_give_the_bits_of_a_whole_call(self):
         q, k, v = on_gpu((2, 4, 300, 128), (2, 2, 700, 128))
