@@ -4,8 +4,9 @@ Masks are aligned at the bottom right. `pack_gqa`, `deterministic` and the longe
 original's kernels: vea packs heads where that helps, always repeats its bits, and reads offsets on the GPU.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -16,30 +17,51 @@ from .calls import Call, to_problem
 from .errors import UnsupportedError
 from .functional import to_request
 from .keywords import Keywords
-from .lending import on_one_device
 from .problem import Pattern, Problem
 from .quantizer import DEFAULTS
+from .varlen import find_sequences, without_gaps
+
+P = ParamSpec("P")
 
 
-def _descaled(problem: Problem, descales: Sequence[Tensor | None]) -> Problem:
-    """Each factor is [sequences, KV heads]."""
-    q, k, v, pattern = problem
-    tensors = []
-    sequences = q.size(0) if pattern.cu_seqlens_q is None else len(pattern.cu_seqlens_q) - 1
-    offsets = pattern.cu_seqlens_q, pattern.cu_seqlens_k, pattern.cu_seqlens_k
-    for name, tensor, descale, starts in zip("qkv", (q, k, v), descales, offsets, strict=True):
-        tensor = tensor.float()
-        if descale is not None:
-            if descale.shape != (sequences, k.size(1)):
-                raise ValueError(
-                    f"{name}_descale must be [{sequences}, {k.size(1)}], not {list(descale.shape)}"
+def _refusing_dropout_at(place: int) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """FlashAttention-2 has functions of the same names, whose argument at this place is dropout_p."""
+
+    def decorate(function: Callable[P, Any]) -> Callable[P, Any]:
+        name = function.__code__.co_varnames[place]
+
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> Any:
+            given, following = (*args[place : place + 2], None, None)[:2]
+            is_dropout = name != "softmax_scale" or given == 0 or isinstance(following, float)
+            if isinstance(given, int | float) and is_dropout:
+                raise TypeError(
+                    f"argument {place + 1} is {name}, as in FlashAttention-3, but {given} looks like "
+                    "FlashAttention-2's dropout_p: leave that out, and name the arguments after it"
                 )
-            factor = descale.repeat_interleave(tensor.size(1) // k.size(1), 1)[:, :, None]
-            if starts is not None:
-                factor = factor[plain.places(starts, None, tensor.size(2), q.device)[0][0]].transpose(0, 2)
-            tensor = tensor * factor[..., None]
-        tensors.append(tensor)
-    return Problem(tensors[0], tensors[1], tensors[2], pattern)
+            return function(*args, **kwargs)
+
+        return checked
+
+    return decorate
+
+
+def _descaled(
+    name: str, tensor: Tensor, descale: Tensor | None, offsets: Tensor | None, heads: int
+) -> Tensor:
+    """`descale` is [sequences, heads], where those are K's heads."""
+    if descale is None:
+        return tensor.float()
+    sequences = len(tensor) if offsets is None else len(offsets) - 1
+    if descale.shape != (sequences, heads):
+        raise ValueError(f"{name}_descale must be [{sequences}, {heads}], not {list(descale.shape)}")
+    factor = descale.to(tensor.device).repeat_interleave(tensor.size(-2) // heads, 1)[..., None]
+    if offsets is None:
+        return tensor.float() * factor[:, None]
+    return (
+        tensor.float()
+        * factor[plain.places(offsets.to(tensor.device), None, len(tensor), tensor.device)[0][0]]
+    )
 
 
 def _chunked(problem: Problem, chunk: int) -> Problem:
@@ -58,6 +80,7 @@ def _chunked(problem: Problem, chunk: int) -> Problem:
     )
 
 
+@_refusing_dropout_at(7)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -85,42 +108,54 @@ def flash_attn_varlen_func(
     *,
     variant: VariantLike = auto.VARIANT,
 ) -> Any:
-    """Tensors are [tokens, heads, channels] with `lse` [heads, tokens], or without offsets as in its twin."""
-    is_packed, descales = (
-        cu_seqlens_q is not None or cu_seqlens_k is not None,
-        (q_descale, k_descale, v_descale),
-    )
+    """Q, and K with V, are each [tokens, heads, channels] with offsets, and else as in `flash_attn_func`.
+
+    `lse` is [heads, tokens] for packed Q. Rows that belong to no sequence give zeros.
+    """
     if qv is not None or sm_margin != 0:
         raise UnsupportedError(f"vea does not take {'sm_margin' if qv is None else 'qv'}")
-    if is_packed and (seqused_q is not None or seqused_k is not None):
-        raise UnsupportedError("vea takes seqused_q and seqused_k only without cu_seqlens_q and cu_seqlens_k")
-    if not q.dim() == k.dim() == v.dim() == (3 if is_packed else 4):
-        ranks = f"{q.dim()}, {k.dim()} and {v.dim()}"
-        raise ValueError(f"q, k and v must have rank 3 with cu_seqlens and rank 4 without, not {ranks}")
-    is_fp8 = q.dtype == torch.float8_e4m3fn
-    if not is_fp8 and any(descale is not None for descale in descales):
-        raise ValueError(f"q_descale, k_descale and v_descale are for float8_e4m3fn tensors, not {q.dtype}")
+    for name, tensor, offsets in (("q", q, cu_seqlens_q), ("k", k, cu_seqlens_k), ("v", v, cu_seqlens_k)):
+        if tensor.dim() != (4 if offsets is None else 3):
+            raise ValueError(
+                f"{name} must have rank 3 with cu_seqlens and rank 4 without, not {tensor.dim()}"
+            )
     if attention_chunk < 0:
         raise ValueError(f"attention_chunk must not be negative, and is {attention_chunk}")
+    out_dtype = None
+    if q.dtype == k.dtype == v.dtype == torch.float8_e4m3fn:
+        q = _descaled("q", q, q_descale, cu_seqlens_q, k.size(-2))
+        k = _descaled("k", k, k_descale, cu_seqlens_k, k.size(-2))
+        v = _descaled("v", v, v_descale, cu_seqlens_k, k.size(-2))
+        out_dtype = None if torch.is_autocast_enabled(q.device.type) else torch.bfloat16
+    elif not q_descale is k_descale is v_descale is None:
+        raise ValueError(f"q_descale, k_descale and v_descale are for float8_e4m3fn tensors, not {q.dtype}")
 
-    q, k, v = ((x[None] if is_packed else x).transpose(1, 2) for x in (q, k, v))
+    rows, is_packed = q.shape[:-2], cu_seqlens_q is not None or cu_seqlens_k is not None
+    lengths: dict[str, Any] = {"q_lens": seqused_q, "kv_lens": seqused_k}
+    if is_packed:
+        of_q, of_k = (
+            find_sequences("q", q, cu_seqlens_q, seqused_q),
+            find_sequences("k", k, cu_seqlens_k, seqused_k),
+        )
+        lengths = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), without_gaps(of_q, of_k), strict=True))
+        q, k, v = (x.flatten(0, -3)[None] for x in (q, k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     left, right = window_size
     window = None if left < 0 and (right < 0 or causal) else (max(left, -1), max(right, -1))
-    lengths = seqused_k, seqused_q, cu_seqlens_q, cu_seqlens_k
-    keywords = Keywords(window, softcap or None, None, None, None, *lengths)
+    keywords = Keywords(window, softcap or None, **lengths)
     problem, _ = to_problem(Call(q, k, v, scale=softmax_scale, enable_gqa=True), keywords)
     problem = problem._replace(pattern=problem.pattern._replace(causal="bottom_right" if causal else "none"))
-    if is_fp8:
-        problem = _descaled(on_one_device(problem), descales)
     if attention_chunk:
         problem = _chunked(routing.ready(problem), attention_chunk)
-    splits: int | str | None = "auto" if num_splits < 1 else None if num_splits == 1 else num_splits
-    out_dtype = torch.bfloat16 if is_fp8 else None
+    splits: int | str = "auto" if num_splits < 1 else num_splits
     out, lse = routing.run(problem, to_request(variant, DEFAULTS, splits, out_dtype, return_attn_probs))
-    out = out[0].transpose(0, 1) if is_packed else out.transpose(1, 2)
-    return out if lse is None else (out, lse[0] if is_packed else lse)
+    out = out[0].transpose(0, 1).view(*rows, q.size(1), v.size(3)) if is_packed else out.transpose(1, 2)
+    if lse is not None and is_packed:
+        lse = lse[0] if cu_seqlens_q is not None else lse.view(q.size(1), *rows).transpose(0, 1)
+    return out if lse is None else (out, lse)
 
 
+@_refusing_dropout_at(3)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,

@@ -1,13 +1,16 @@
 """Catching a thread's calls of scaled_dot_product_attention, however a model imported that function.
 
 vea's kernel for that operator is registered under a dispatch key that no tensor has, and that every other
-operator falls through. Only a thread inside `intercept` turns the key on, so nothing else pays or changes.
+operator falls through. Only a thread inside `intercept` turns the key on, with the threads that it gives work
+to, so nothing else pays or changes.
 """
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,12 +30,15 @@ _KEY = _C._parse_dispatch_key(KEY_NAME)
 _set_key = _C._dispatch_tls_set_dispatch_key_included
 
 
-class Handler(NamedTuple):
+@dataclass(eq=False)
+class Handler:
     attend: Callable[[Call, Keywords, str], Tensor | None]
     """Takes a call, and where it was traced if it was. Gives the result, or None to pass the call on."""
     settings: str = ""  # a compiled graph serves only the handlers that it was traced with
     leaves: Callable[[Tensor], bool] | None = None
     """A shortcut, by the query alone: True stands for a call of `attend` that gave None."""
+    is_open: bool = True  # other threads may hold it after its block has ended
+    lock: threading.Lock = field(default_factory=threading.Lock)  # it takes one thread's call at a time
 
 
 class _PerThread(threading.local):
@@ -64,6 +70,8 @@ class Shared:
 
 
 def is_on() -> bool:
+    if per_thread.settings is not None and not torch.compiler.is_compiling() and per_thread.handlers:
+        _use(per_thread.handlers)
     return per_thread.settings is not None
 
 
@@ -80,8 +88,9 @@ def offer(call: Call, keywords: Keywords = NO_KEYWORDS, site: str = "", is_rehea
     _set_key(_KEY, False)
     try:
         for handler in () if is_rehearsal else handlers:
-            if (result := handler.attend(call, keywords, site)) is not None:
-                return result
+            with handler.lock:
+                if handler.is_open and (result := handler.attend(call, keywords, site)) is not None:
+                    return result
         return _by_pytorch(call, keywords)
     finally:
         per_thread.handlers = handlers
@@ -98,7 +107,9 @@ def _kernel(*args: Any, **kwargs: Any) -> Tensor:
 def _operators_kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Where the host limits a model's speed, each Python call on the way back to PyTorch shows."""
     handlers = per_thread.handlers
-    leaves = handlers[0].leaves if len(handlers) == 1 and type(query) is Tensor else None
+    leaves = (
+        handlers[0].leaves if len(handlers) == 1 and handlers[0].is_open and type(query) is Tensor else None
+    )
     if leaves is None or not leaves(query):
         return _kernel(query, *args, **kwargs)
     _set_key(_KEY, False)
@@ -126,6 +137,53 @@ def _catch_causal_biases() -> None:
     CausalBias._dispatch = staticmethod(dispatch_or_offer)  # type: ignore[method-assign]
 
 
+def _set_key_in_inference_mode() -> None:
+    """Its end restores the keys of its start. Around a generator it ends at each yield, and starts anew."""
+    enter = torch.inference_mode.__enter__
+
+    def enter_and_set_key(mode: torch.inference_mode) -> None:
+        enter(mode)
+        _set_key(_KEY, bool(per_thread.handlers))
+
+    torch.inference_mode.__enter__ = enter_and_set_key  # type: ignore[method-assign]
+
+
+def _with_this_threads_handlers(work: Callable[..., Any]) -> Callable[..., Any]:
+    handlers = per_thread.handlers
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        own = per_thread.handlers
+        _use(handlers)
+        try:
+            return work(*args, **kwargs)
+        finally:
+            _use(own)
+
+    return run
+
+
+def _follow_work_to_other_threads() -> None:
+    """A new thread takes the handlers of the one that starts it, and a pool's task those of its sender."""
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def start_with_handlers(thread: threading.Thread, /) -> None:
+        if per_thread.handlers:
+            thread.run = _with_this_threads_handlers(thread.run)  # type: ignore[method-assign]
+        start(thread)
+
+    def submit_with_handlers(pool: ThreadPoolExecutor, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (handlers := per_thread.handlers):
+            return submit(pool, work, *args, **kwargs)
+        task, per_thread.handlers = _with_this_threads_handlers(work), ()  # a new worker serves others too
+        try:
+            return submit(pool, task, *args, **kwargs)
+        finally:
+            per_thread.handlers = handlers
+
+    threading.Thread.start = start_with_handlers  # type: ignore[method-assign, assignment]
+    ThreadPoolExecutor.submit = submit_with_handlers  # type: ignore[method-assign, assignment]
+
+
 _libraries: list[torch.library.Library] = []
 _registering = threading.Lock()
 
@@ -137,6 +195,8 @@ def _register() -> None:
     aten.impl("scaled_dot_product_attention", torch.compiler.disable(_operators_kernel), KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
     _libraries.extend([everything, aten])
     _catch_causal_biases()
+    _set_key_in_inference_mode()
+    _follow_work_to_other_threads()
 
 
 @contextmanager
@@ -154,20 +214,28 @@ _unfused = Shared(_without_fused_layers)
 
 
 def _use(handlers: tuple[Handler, ...]) -> None:
-    per_thread.handlers = handlers
+    per_thread.handlers = handlers = tuple(handler for handler in handlers if handler.is_open)
     per_thread.settings = "; ".join(handler.settings for handler in handlers) if handlers else None
     _set_key(_KEY, bool(handlers))
 
 
 @contextmanager
 def intercept(handler: Handler) -> Iterator[None]:
-    """Sends this thread's attention calls to `handler`."""
+    """Sends the attention calls of this thread, and of the work that it hands to others, to `handler`."""
     with _registering:
         if not _libraries:
             _register()
+    thread = threading.get_ident()
     with _unfused:
         _use((handler, *per_thread.handlers))
         try:
             yield
         finally:
-            _use(tuple(other for other in per_thread.handlers if other is not handler))
+            with handler.lock:
+                handler.is_open = False
+            _use(per_thread.handlers)
+    if threading.get_ident() != thread:
+        raise RuntimeError(
+            "this block began on another thread, and missed the attention calls of this one. In a "
+            "generator that moves between threads, open a block for each step, with no yield inside it"
+        )

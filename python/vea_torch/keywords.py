@@ -44,7 +44,7 @@ def _pair(name: str, given: Any, least: int) -> tuple[int, int] | None:
     return min(first, LARGEST), min(second, LARGEST)
 
 
-def _integers(name: str, given: Integers | None, count: int | None) -> Tensor | None:
+def to_integers(name: str, given: Integers | None, count: int | None) -> Tensor | None:
     if given is None:
         return None
     tensor = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
@@ -91,8 +91,8 @@ def to_pattern(given: Keywords, scores: Sequence[int]) -> Pattern:
     softcap = None if given.softcap is None else float(given.softcap)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap must be positive and finite, not {softcap}")
-    starts_q = _integers("cu_seqlens_q", given.cu_seqlens_q, None)
-    starts_k = _integers("cu_seqlens_k", given.cu_seqlens_k, None)
+    starts_q = to_integers("cu_seqlens_q", given.cu_seqlens_q, None)
+    starts_k = to_integers("cu_seqlens_k", given.cu_seqlens_k, None)
     if starts_q is not None or starts_k is not None:
         if starts_q is None or starts_k is None or len(starts_q) != len(starts_k) or len(starts_q) < 2:
             raise ValueError("cu_seqlens_q and cu_seqlens_k must each give sequences + 1 offsets")
@@ -103,8 +103,8 @@ def to_pattern(given: Keywords, scores: Sequence[int]) -> Pattern:
         softcap=softcap,
         window=_pair("window", given.window, -1),
         block_size=block_size,
-        kv_lens=_integers("kv_lens", given.kv_lens, batch),
-        q_lens=_integers("q_lens", given.q_lens, batch),
+        kv_lens=to_integers("kv_lens", given.kv_lens, batch),
+        q_lens=to_integers("q_lens", given.q_lens, batch),
         cu_seqlens_q=starts_q,
         cu_seqlens_k=starts_k,
         block_mask=_block_mask(given.block_mask, block_size, scores),

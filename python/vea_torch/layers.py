@@ -5,6 +5,7 @@ The running modules are read off Python's stack at each attention call. Hooks wo
 
 import re
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
@@ -15,7 +16,7 @@ from torch import fx, nn
 LayerName = int | str | nn.Module
 
 MODULE_CALL = nn.Module.__call__.__code__
-PASS_MARK = "__vea_pass__"
+CALLS_IN_PASS = "__vea_calls_in_pass__"
 
 
 class Place(NamedTuple):
@@ -111,30 +112,31 @@ class LayerTracker:
     """Knows a layer by the module that calls, so that it keeps its number from one pass to the next."""
 
     def __init__(self) -> None:
-        self._outside = len(_module_frames())  # modules that were running already do not count
-        self._calls_in_pass: Counter[object] = Counter()
+        self._outside = {threading.get_ident(): len(_module_frames())}  # modules that were running already
         self._layers: dict[object, Layer] = {}
         self._paths: dict[nn.Module, dict[nn.Module, str]] = {}
 
+    def _frames(self) -> list[FrameType]:
+        return _module_frames()[self._outside.get(threading.get_ident(), 0) :]
+
     def running(self) -> list[nn.Module]:
-        return [unwrapped(frame.f_locals["self"]) for frame in _module_frames()[self._outside :]]
+        return [unwrapped(frame.f_locals["self"]) for frame in self._frames()]
 
     def next_call(self, site: str = "") -> Layer:
         """The layer of the call that is being made. Outside any module, each call is a layer of its own.
 
         In a compiled graph no module runs, and `site` says where the call was traced, as CLASS:PATH.
         """
-        frames = _module_frames()[self._outside :]
+        frames = self._frames()
         while site and frames and isinstance(frames[-1].f_locals["self"], fx.GraphModule):
             frames.pop()  # the compiled graph itself
-        if frames and self not in (marks := frames[0].f_locals.setdefault(PASS_MARK, [])):
-            marks.append(self)  # the mark ends with the frame, whereas a kept frame would keep its tensors
-            self._calls_in_pass.clear()
+        # A pass's counts end with its outermost frame, whereas a kept frame would keep its tensors.
+        passes = frames[0].f_locals.setdefault(CALLS_IN_PASS, {}) if frames else {}
+        calls_in_pass: Counter[object] = passes.setdefault(self, Counter())
         innermost = unwrapped(frames[-1].f_locals["self"]) if frames else None
         traced = None if innermost is None else _along(innermost, site.partition(":")[2])
         caller = (innermost, site) if traced is None else traced[-1] if traced else innermost
-        self._calls_in_pass[caller] += 1
-        call = self._calls_in_pass[caller] if frames else 1
+        call = calls_in_pass[caller] = calls_in_pass[caller] + 1
         key = (caller, call) if frames or site else len(self._layers)
         if known := self._layers.get(key):
             self._layers[key] = known._replace(step=known.step + 1)

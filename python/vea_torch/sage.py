@@ -7,10 +7,25 @@ from torch import Tensor
 from .backends import VariantLike
 from .functional import attention
 from .quantizer import DEFAULTS, Quantizer
+from .varlen import find_sequences, without_gaps
+
+# The keywords that choose among the original's kernels. Its `sageattn` and `sageattn_varlen` take them and
+# choose for themselves, and so do these.
+TUNING = {
+    "pv_accum_dtype": ("fp16", "fp32", "fp16+fp32", "fp32+fp16", "fp32+fp32"),
+    "qk_quant_gran": ("per_warp", "per_thread"),
+    "quantization_backend": ("triton", "cuda"),
+    "smooth_k": (False, True),
+    "smooth_v": (False, True),
+}
 
 
-def _quantizer(smooth_k: bool) -> Quantizer:
-    return DEFAULTS if smooth_k else Quantizer(smooth_k=False)
+def _check_tuning(tuning: dict[str, Any]) -> None:
+    for name, value in tuning.items():
+        if name not in TUNING:
+            raise TypeError(f"unexpected keyword {name!r}: SageAttention's are {', '.join(TUNING)}")
+        if value not in TUNING[name]:
+            raise ValueError(f"{name} must be one of {TUNING[name]}, not {value!r}")
 
 
 def sageattn(
@@ -22,17 +37,18 @@ def sageattn(
     sm_scale: float | None = None,
     return_lse: bool = False,
     *,
-    smooth_k: bool = True,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
     enable_gqa: bool = True,
     variant: VariantLike = None,
+    **tuning: Any,
 ) -> Any:
     """The causal mask is aligned at the top left, and `lse` is [batch, heads, queries].
 
     Programs put this function in place of scaled_dot_product_attention, so it obeys that one's keywords too.
     """
+    _check_tuning(tuning)
     if tensor_layout not in ("HND", "NHD"):
         raise ValueError(f'tensor_layout must be "HND" or "NHD", not {tensor_layout!r}')
     if not q.dim() == k.dim() == v.dim() == 4:
@@ -42,9 +58,7 @@ def sageattn(
     if tensor_layout == "NHD":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     arguments = attn_mask, dropout_p, is_causal, scale if sm_scale is None else sm_scale, enable_gqa
-    result = attention(
-        q, k, v, *arguments, variant=variant, quantizer=_quantizer(smooth_k), return_lse=return_lse
-    )
+    result = attention(q, k, v, *arguments, variant=variant, return_lse=return_lse)
     out = result[0] if return_lse else result
     out = out.transpose(1, 2) if tensor_layout == "NHD" else out
     return (out, result[1]) if return_lse else out
@@ -63,12 +77,26 @@ def sageattn_varlen(
     smooth_k: bool = True,
     *,
     variant: VariantLike = None,
+    **tuning: Any,
 ) -> Tensor:
     """Tensors are [tokens, heads, channels]. vea needs no longest length: it reads the offsets on the GPU."""
+    _check_tuning(tuning)
     if not q.dim() == k.dim() == v.dim() == 3:
         raise ValueError(f"q, k and v must have rank 3, not {q.dim()}, {k.dim()} and {v.dim()}")
+    offsets = without_gaps(
+        find_sequences("q", q, cu_seqlens_q, None), find_sequences("k", k, cu_seqlens_k, None)
+    )
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-    settings: dict[str, Any] = {"variant": variant, "quantizer": _quantizer(smooth_k)}
-    settings |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    out: Tensor = attention(q, k, v, None, 0.0, is_causal, sm_scale, True, **settings)
+    out: Tensor = attention(
+        q,
+        k,
+        v,
+        is_causal=is_causal,
+        scale=sm_scale,
+        enable_gqa=True,
+        variant=variant,
+        quantizer=DEFAULTS if smooth_k else Quantizer(smooth_k=False),
+        cu_seqlens_q=offsets[0],
+        cu_seqlens_k=offsets[1],
+    )
     return out[0].transpose(0, 1)

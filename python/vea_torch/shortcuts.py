@@ -18,7 +18,7 @@ from .problem import Problem, Request, Result
 MOST_ALIKE = 4  # calls of one shape, but with other strides or dtypes
 
 _is_compiling, _is_grad_enabled = torch.compiler.is_compiling, torch.is_grad_enabled
-_has_dispatch_mode = torch._C._len_torch_dispatch_stack
+_has_dispatch_mode, _is_autocasting = torch._C._len_torch_dispatch_stack, torch._C._is_any_autocast_enabled
 
 
 class Shortcut:
@@ -51,7 +51,8 @@ def _key(tensors: tuple[Tensor, ...], settings: Hashable) -> Hashable:
     q, k, v = tensors[:3]
     mask_bits = tensors[3].data_ptr() & ALIGNMENT if len(tensors) > 3 else None
     alignment = q.data_ptr() & ALIGNMENT, k.data_ptr() & ALIGNMENT, v.data_ptr() & ALIGNMENT, mask_bits
-    return q.numel(), k.numel(), alignment, settings, _is_grad_enabled()
+    autocast = _is_autocasting() and torch.get_autocast_dtype(q.device.type)  # which no dispatch key tells
+    return q.numel(), k.numel(), alignment, settings, _is_grad_enabled(), autocast
 
 
 def take(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Hashable) -> Result | None:

@@ -25,6 +25,7 @@ SKIPPED = "the layer is named in skip"
 PLANNED = "the plan leaves the layer to PyTorch"
 UNPLANNED = "the plan does not name the layer"
 TRANSFORMED = "the call is inside a transform of torch.func"
+OTHER_THREADS = ". A thread that was running before the block needs a swap of its own"
 
 
 class Swap:
@@ -108,7 +109,7 @@ class Swap:
             reason in (SKIPPED, PLANNED) or reason.startswith("auto:") for reason in self.report.reasons
         ]
         if not self.report.to_vea and not (is_meant and all(is_meant)):
-            yield f"vea took no part: {self.report}"
+            yield f"vea took no part: {self.report}{'' if is_meant else OTHER_THREADS}"
 
 
 @contextmanager
@@ -129,8 +130,9 @@ def swap(
     plan: PlanLike | None = None,
     splits: int | str | None = None,
 ) -> Iterator[SwapReport]:
-    """Sends this thread's calls of scaled_dot_product_attention to vea, and counts them.
+    """Sends the block's calls of scaled_dot_product_attention to vea, and counts them.
 
+    That includes the threads that the block starts, and the tasks that it gives to a ThreadPoolExecutor.
     PyTorch keeps the calls that vea cannot take, and the layers in `skip`: each a module, a module's path, or
     a layer's number or name in a recording. `plan` is a file from `vea report --plan`.
     """

@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from vea_torch import Quantizer, UnsupportedError, attention
+from vea_torch.flash import flash_attn_func, flash_attn_varlen_func
+from vea_torch.sage import sageattn, sageattn_varlen
 
 
 def compiled(function, **settings):
@@ -102,13 +104,34 @@ def test_a_setting_in_a_tensor_is_read_at_each_call():
         )
 
 
-def test_a_repeated_call_still_follows_autocast_and_refuses_gradients():
+def test_a_repeated_call_still_refuses_gradients():
     q, k, v = random_qkv()
     assert attention(q, k, v).dtype == torch.float32
-    with torch.autocast("cpu", torch.bfloat16):
-        assert attention(q, k, v).dtype == torch.bfloat16
     with torch.enable_grad(), pytest.raises(UnsupportedError, match="gradients"):
         attention(q.requires_grad_(), k, v)
+
+
+def swapped(*tensors):
+    with vea_torch.swap():
+        return pytorch_attention(*tensors)
+
+
+def packed(function):
+    offsets = torch.tensor([0, 1, 2])
+    return lambda *tensors: function(*(x[:, 0] for x in tensors), offsets, offsets, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [attention, swapped, sageattn, flash_attn_func, packed(sageattn_varlen), packed(flash_attn_varlen_func)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_each_call_has_pytorchs_dtype_as_autocast_changes(function, dtype):
+    tensors = random_qkv((2, 2, 9, 16), dtype=dtype)
+    for cast in (None, torch.bfloat16, torch.float16, torch.bfloat16, None):
+        with torch.autocast("cpu", cast, enabled=cast is not None):
+            got, wanted = function(*tensors), pytorch_attention(*tensors).dtype
+        assert got.dtype == wanted and same_bits(got, function(*(x.to(wanted) for x in tensors)))
 
 
 def test_a_repeated_call_reads_its_own_tensors():
