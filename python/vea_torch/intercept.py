@@ -194,6 +194,10 @@ def _register() -> None:
     everything.fallback(torch.library.fallthrough_kernel, KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
     aten.impl("scaled_dot_product_attention", torch.compiler.disable(_operators_kernel), KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
     _libraries.extend([everything, aten])
+    # Operators that take functions, such as torch.cond, have a dispatcher of their own in Python.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(_KEY)  # type: ignore[no-untyped-call, unused-ignore]
     _catch_causal_biases()
     _set_key_in_inference_mode()
     _follow_work_to_other_threads()

@@ -7,6 +7,7 @@ from drawn import draw
 from support import random_qkv, same_bits
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from vea_torch import Quantizer, UnsupportedError, attention
 from vea_torch.flash import flash_attn_func, flash_attn_varlen_func
@@ -81,6 +82,27 @@ def test_vmap_and_tangents_are_right_or_left_to_pytorch():
     with vea_torch.swap() as report:
         got = tangent(pytorch_attention), torch.vmap(pytorch_attention)(q, k, v)
     assert same_bits(got[0], want[0]) and same_bits(got[1], want[1]) and report.to_pytorch == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_operators_that_take_functions_work_inside_a_swap():
+    class Double(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: 2 * x)
+        setup_context = staticmethod(lambda *_: None)
+
+    q, k, v = random_qkv((1, 2, 20, 16))
+
+    def results():
+        return (
+            torch.vmap(Double.apply)(q),
+            torch.cond(q.sum() > 0, torch.sin, torch.cos, (q,)),
+            flex_attention(q, k, v),
+        )
+
+    with vea_torch.swap():
+        got = results()
+    assert all(same_bits(*pair) for pair in zip(got, results(), strict=True))
 
 
 def test_a_lazily_negated_view_has_its_sign():
