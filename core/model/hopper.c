@@ -1,12 +1,11 @@
 /* The arithmetic of `hopper` and `hopper_qk16`, one row and one tile at a time (docs/hopper.md). */
-#include "model/hopper.h"
-
 #include <math.h>
 #include <string.h>
 
 #include "cpu/paths.h"
 #include "model/hardware.h"
 #include "model/hopper_floats.h"
+#include "model/hopper_rules.h"
 #include "model/wide_scores.h"
 
 enum { TILE_KEYS = VEA_HOPPER_TILE_KEYS };

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "cpu/paths.h"
-#include "model/hopper.h"
+#include "model/hopper_rules.h"
 #include "model/instructions.ffi.h"
 #include "model/vector/workspace.h"
 #include "tensor/scalar.h"

@@ -1,4 +1,6 @@
 /* The order of the CPU quantizer's passes, and their tasks. */
+#include "quantize/cpu.h"
+
 #include <stdlib.h>
 
 #include "fail.h"
@@ -17,27 +19,6 @@ typedef struct quantize_pass {
     vea_part operand;
     int32_t piece_rows;
 } quantize_pass;
-
-vea_piece vea_whole_head(const vea_cpu_quantizer *quantizer, vea_part operand, int32_t sequence,
-                         int32_t head) {
-    const vea_mask *mask = &quantizer->mask;
-    const vea_tensor *sources[] = {&quantizer->problem->q, &quantizer->problem->k, &quantizer->problem->v};
-    const bool is_q = operand == VEA_PART_Q;
-    vea_piece piece = {.quantizer = quantizer,
-                       .operand = operand,
-                       .source = sources[operand],
-                       .sequence = vea_sequence_at(mask, sequence),
-                       .head = head,
-                       .channels = (int32_t)sources[operand]->shape[3]};
-    piece.first = is_q ? piece.sequence.first_row : piece.sequence.first_key;
-    piece.to = piece.length = is_q ? piece.sequence.rows : piece.sequence.keys;
-    piece.kv_index =
-        (int64_t)sequence * mask->kv_heads + (is_q ? head / (mask->heads / mask->kv_heads) : head);
-    if (!is_q)
-        piece.live = quantizer->live +
-                     ((int64_t)piece.sequence.batch * mask->kv_heads + head) * mask->kv_len + piece.first;
-    return piece;
-}
 
 static int32_t heads_of(const quantize_pass *pass) {
     const vea_mask *mask = &pass->quantizer->mask;

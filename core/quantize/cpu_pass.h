@@ -4,8 +4,8 @@
 
 #include "cpu/rows.h"
 #include "cpu/tasks.h"
-#include "quantize/cpu.h"
 #include "quantize/cpu_rows.h"
+#include "quantize/plan.h"
 #include "tensor/convert.h"
 
 /* These fix the order in which a mean is summed. */
@@ -57,8 +57,26 @@ typedef void vea_piece_work(const vea_piece *piece);
     }
 
 /* The whole of the same head of another operand. */
-vea_piece vea_whole_head(const vea_cpu_quantizer *quantizer, vea_part operand, int32_t sequence,
-                         int32_t head);
+static inline vea_piece vea_whole_head(const vea_cpu_quantizer *quantizer, vea_part operand, int32_t sequence,
+                                       int32_t head) {
+    const vea_mask *mask = &quantizer->mask;
+    const vea_tensor *sources[] = {&quantizer->problem->q, &quantizer->problem->k, &quantizer->problem->v};
+    const bool is_q = operand == VEA_PART_Q;
+    vea_piece piece = {.quantizer = quantizer,
+                       .operand = operand,
+                       .source = sources[operand],
+                       .sequence = vea_sequence_at(mask, sequence),
+                       .head = head,
+                       .channels = (int32_t)sources[operand]->shape[3]};
+    piece.first = is_q ? piece.sequence.first_row : piece.sequence.first_key;
+    piece.to = piece.length = is_q ? piece.sequence.rows : piece.sequence.keys;
+    piece.kv_index =
+        (int64_t)sequence * mask->kv_heads + (is_q ? head / (mask->heads / mask->kv_heads) : head);
+    if (!is_q)
+        piece.live = quantizer->live +
+                     ((int64_t)piece.sequence.batch * mask->kv_heads + head) * mask->kv_len + piece.first;
+    return piece;
+}
 
 static inline bool vea_counts(const vea_piece *piece, int32_t row) {
     return !piece->live || piece->live[row];

@@ -3,8 +3,8 @@
 #define VEA_MODEL_VECTOR_HOPPER_STEP_H
 
 #include "cpu/tasks.h"
-#include "model/hopper.h"
 #include "model/hopper_floats.h"
+#include "model/hopper_rules.h"
 #include "model/vector/ex2.h"
 #include "model/vector/scores.h"
 #include "model/vector/wgmma.h"

@@ -42,6 +42,9 @@ M.setting_schema =
 ---@type table<string, vea.Rule>
 M.schema = options.merge(M.operand_schema, M.setting_schema)
 
+---@type vea.Kind
+M.problem_kind = { name = "problem", schema = M.schema }
+
 --- What inputs take over from their problem, and a run from either.
 ---@param source vea.Patterned
 ---@return table<string, any>

@@ -3,6 +3,7 @@
 local arity = require "vea.base.arity"
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
+local exact = require "vea.attention.exact"
 local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
@@ -229,7 +230,7 @@ end
 ---@return { out: vea.Tensor, lse: vea.Tensor }
 function Inputs:exact(given)
     M.struct(self, "inputs:exact: self")
-    return require("vea.attention.problem").problem(scales.problem_fields(self)):exact(given)
+    return exact.attend(scales.problem_fields(self), given, "inputs:exact")
 end
 
 --- The same inputs on "cpu" or "cuda".

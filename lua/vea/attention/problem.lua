@@ -2,14 +2,12 @@
 
 local arity = require "vea.base.arity"
 local core = require "vea.base.core"
-local ffi = require "ffi"
+local exact = require "vea.attention.exact"
 local fields = require "vea.attention.fields"
 local inputs_module = require "vea.attention.inputs"
 local options = require "vea.base.options"
 local printable = require "vea.base.printable"
 local quantizer = require "vea.attention.quantizer"
-local selection = require "vea.attention.selection"
-local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
 
 ---@class vea.Problem: vea.Patterned
@@ -21,8 +19,7 @@ Problem.__index = Problem
 
 local M = {}
 
-local KIND = { name = "problem", schema = fields.schema }
-local EXACT_SCHEMA = options.merge(selection.schema, { device = { type = "string", default = "auto" } })
+local KIND = fields.problem_kind
 
 --- Rules for the options of `problem:quantize`.
 ---@type table<string, vea.Rule>
@@ -101,19 +98,8 @@ end
 ---@param given? table<string, any>
 ---@return { out: vea.Tensor, lse: vea.Tensor }
 function Problem:exact(given)
-    local struct = M.struct(self, "problem:exact: self")
-    local checked = options.check(given, EXACT_SCHEMA, "problem:exact")
-    local home, device = self.q.device, checked.device
-    if device == "auto" then
-        -- The GPUs that run an empty recipe are those that run FP64 attention.
-        local has_gpu = core.C.vea_recipe_supports(core.struct("vea_recipe"), 0) == core.C.VEA_OK
-        device = home == "cpu" and has_gpu and "cuda" or home
-    end
-    local only = selection.struct(checked, "problem:exact")
-    local out, lse = ffi.new("vea_tensor"), ffi.new("vea_tensor")
-    core.call("vea_exact", struct, only, tensors.device(device), out, lse)
-    local result = { out = tensors.adopt(out), lse = tensors.adopt(lse) }
-    return { out = result.out:to(self.q.device), lse = result.lse:to(self.q.device) }
+    options.value(self, { type = "problem" }, "problem:exact: self")
+    return exact.attend(self, given, "problem:exact")
 end
 
 --- A new problem with some fields changed, such as `problem:with { q = problem.q * 4 }`.

@@ -1,6 +1,6 @@
 /* The constants of `hopper`'s arithmetic (docs/hopper.md). A key's code is score * slope + bias. */
-#ifndef VEA_MODEL_HOPPER_H
-#define VEA_MODEL_HOPPER_H
+#ifndef VEA_MODEL_HOPPER_RULES_H
+#define VEA_MODEL_HOPPER_RULES_H
 
 #include <math.h>
 
