@@ -24,6 +24,7 @@ from harness.results import Figure, Results
 from harness.workloads import Case, Workload
 from peers import NotInstalledError
 from timer import Timer, by_turns
+from vea_torch import outputs
 
 DRY_RUN_LENGTH = 256
 
@@ -55,9 +56,15 @@ def parse(known: dict[str, Contender]) -> argparse.Namespace:
     args = parser.parse_args()
     if not min(args.seconds, args.rounds, args.batch, args.heads, args.head_dim, *args.lengths) > 0:
         parser.error("sizes, --seconds and --rounds must be positive")
-    for path in filter(None, (args.json, args.csv, args.chart)):
-        if not path.resolve().parent.is_dir():
-            parser.error(f"cannot write {path}: there is no such folder")
+    picture = "png" if args.chart and args.chart.suffix.lower() == ".png" else "svg"
+    try:
+        if args.show:
+            outputs.declare_input(args.show)
+        for flag, kind in (("json", "speed"), ("csv", "csv"), ("chart", picture)):
+            if path := getattr(args, flag):
+                outputs.declare_output(path, kind, f"--{flag}")
+    except OSError as cause:
+        parser.error(str(cause))
     grid = workloads.grid(args.batch, args.heads, args.head_dim, args.lengths)
     is_usual = grid == workloads.grid(4, 32, 128, list(workloads.LENGTHS))
     try:

@@ -28,6 +28,7 @@ extern "C" {
 #include "vea/attention.h"
 #include "vea/device.h"
 #include "vea/files.h"
+#include "vea/output.h"
 
 #include "vea/numerics.h"
 #include "vea/recipe.h"

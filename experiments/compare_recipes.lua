@@ -72,7 +72,6 @@ end
 local results = vea.sweep {
     axes = { { sample = samples }, { recipe = names } },
     run = measure,
-    settings = { input = args.input, causal = args.causal, layout = args.layout, names = args.names },
 }
 local function row_of(sample, recipe) -- a shard or a failure leaves some out
     local row = results:filter({ sample = sample, recipe = recipe })[1]

@@ -36,7 +36,7 @@ local results = vea.sweep {
         end,
     } },
     run = measure,
-    settings = { input = args.input, causal = args.causal, layout = args.layout, names = args.names },
+    ignore = { "--only" }, -- which changes no row
 }
 
 local function percent(row)

@@ -30,7 +30,6 @@ local results = vea.sweep {
         return { rmse = rmse, published = published[point.recipe], ratio = rmse / published[point.recipe] }
     end,
     columns = { "rmse", "published", "ratio" },
-    settings = { rows = args.rows, heads = args.heads, seed = args.seed },
 }
 print(results)
 flags.save(args, results, function()

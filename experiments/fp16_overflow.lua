@@ -35,7 +35,7 @@ local results = vea.sweep {
         local run = attend(point)
         return vea.compare(run.out, truth(run.problem).out)
     end,
-    settings = { input = args.input, causal = args.causal, layout = args.layout, names = args.names },
+    ignore = { "--only" }, -- which changes no row
 }
 
 local function cell(row)

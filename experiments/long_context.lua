@@ -27,6 +27,7 @@ end
 local results = vea.sweep {
     axes = { { kind = { "normal", "sink" } }, { keys = lengths }, { variant = { "pipelined", "hopper" } } },
     run = measure,
+    ignore = { "--longest" }, -- which only adds points
 }
 
 local function cell(row)

@@ -1,5 +1,6 @@
 -- How much of each kernel's work runs side by side, from the clocks that its warps record.
 -- Fresh clocks need a GPU. Anywhere else, give runs that were saved with their clocks.
+local files = require "vea.base.files"
 local flags = require "vea.shell.flags"
 local vea = require "vea"
 
@@ -11,6 +12,7 @@ local args = parser:parse()
 
 local runs = {}
 for index, path in ipairs(args.runs) do
+    files.declare_input(path)
     runs[index] = vea.load_run(path)
 end
 if #runs == 0 then
@@ -27,6 +29,18 @@ if #runs == 0 then
     end
 end
 
+local stems, counts = {}, {}
+for index, run in ipairs(args.save and runs or {}) do
+    local name = run.variant:gsub("[^%w_-]", "_")
+    counts[name] = (counts[name] or 0) + 1
+    stems[index] = ("%s/%s%s"):format(args.save, name, counts[name] > 1 and "." .. counts[name] or "")
+    files.make_folder(args.save)
+    for extension, kind in pairs { png = "png", json = "trace", safetensors = "run" } do
+        local path = stems[index] .. "." .. extension
+        files.declare_output(path, kind, "--save " .. path)
+    end
+end
+
 local rows = {}
 for index, run in ipairs(runs) do
     local timeline = run:timeline()
@@ -35,8 +49,7 @@ for index, run in ipairs(runs) do
     local overlap = timeline.overlap and ("%.0f%%"):format(100 * timeline.overlap) or "-"
     rows[index] = { run.variant, math.floor(64 * timeline.cycles / keys), overlap, timeline.limiting }
     if args.save then
-        require("vea.base.files").make_folder(args.save)
-        local stem = ("%s/%s"):format(args.save, run.variant:gsub("[^%w_-]", "_"))
+        local stem = stems[index]
         timeline:save(stem .. ".png"):save(stem .. ".json")
         run:save(stem .. ".safetensors")
     end

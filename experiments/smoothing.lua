@@ -31,7 +31,7 @@ local results = vea.sweep {
         { granularity = { "block", "warp", "thread" } },
     },
     run = measure,
-    settings = { input = args.input, causal = args.causal, layout = args.layout, names = args.names },
+    ignore = { "--only" }, -- which changes no row
 }
 
 local function cell(row)

@@ -14,6 +14,16 @@ for index, input in ipairs(flags.problems(args)) do -- without --input, three la
     names[index], problems[input.name] = input.name, input.problem
 end
 
+local PATTERNS, SHARES = { "window", "blocks" }, { 1, 0.5, 0.25, 0.125 }
+local function mask_path(pattern, kept)
+    return ("%s/%s-%g.png"):format(args.masks, pattern, kept)
+end
+for _, pattern in ipairs(args.masks and PATTERNS or {}) do
+    for _, kept in ipairs(SHARES) do
+        require("vea.base.files").declare_output(mask_path(pattern, kept), "png", "--masks")
+    end
+end
+
 local function by_head(problem, name)
     return problem.layout == "bnhd" and problem[name]:transpose(1, 2) or problem[name]
 end
@@ -96,7 +106,7 @@ local function measure(point, truth)
     local long = stretched(dense, times):with(pattern_of(point, times))
     local picture = vea.mask_picture(long, { variant = args.variant })
     if args.masks and point.input == names[1] then
-        picture:save(("%s/%s-%g.png"):format(args.masks, point.pattern, point.kept))
+        picture:save(mask_path(point.pattern, point.kept))
     end
     local visited = picture.tiles.full + picture.tiles.partial
     return {
@@ -107,11 +117,13 @@ local function measure(point, truth)
     }
 end
 
+local gpu = args.device ~= "cpu" and vea.gpus()[1]
 local results = vea.sweep {
-    axes = { { input = names }, { pattern = { "window", "blocks" } }, { kept = { 1, 0.5, 0.25, 0.125 } } },
+    axes = { { input = names }, { pattern = PATTERNS }, { kept = SHARES } },
     run = measure,
     columns = { "total", "rounding", "tiles", "ms" },
-    settings = { input = args.input, causal = args.causal, variant = args.variant, stretch = args.stretch },
+    settings = { gpu = gpu and gpu.name or nil }, -- the times depend on it
+    ignore = { "--only", "--masks" },
 }
 
 local function cell(row)

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Runs any vea sweep as a Slurm job array, one shard a task:
 #
-#     sbatch experiments/sweep.sbatch experiments/sweep_scales.lua --input model.safetensors
+#     sbatch experiments/sweep.sbatch experiments/sweep_scales.lua --input recording.safetensors
 #     ./vea merge results/sweep_scales.*.jsonl -o scales.csv
 #
 # Flags before this file's name override those below, such as --array=0-15 or --gpus=1. Submit the same array

@@ -89,7 +89,7 @@ local results = vea.sweep {
     },
     run = measure,
     columns = { "rel_l1", "cosine", "max_abs", "rmse", "nonfinite", "agrees" },
-    settings = { input = args.input, causal = args.causal, layout = args.layout, names = args.names },
+    ignore = { "--bound", "--only" }, -- these change no row; a resume notices every other flag and file
 }
 
 -- The variants must agree, so the table shows one. A shard may hold points of only the other.

@@ -1,6 +1,7 @@
 """The figures of a run: as tables, files and a chart."""
 
 import csv
+import io
 import json
 import os
 import statistics
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from vea_torch import program
+from vea_torch import outputs, program
 
 from .workloads import DENSE
 
@@ -50,13 +51,15 @@ class Results:
         return cls(stored["method"], [Figure(**figure) for figure in stored["figures"]])
 
     def save_json(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n")
+        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        outputs.write(path, "speed", [text.encode()])
 
     def save_csv(self, path: Path) -> None:
-        with path.open("w", newline="") as file:
-            writer = csv.DictWriter(file, [column.name for column in fields(Figure)])
-            writer.writeheader()
-            writer.writerows(asdict(figure) for figure in self.figures)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, [column.name for column in fields(Figure)])
+        writer.writeheader()
+        writer.writerows(asdict(figure) for figure in self.figures)
+        outputs.write(path, "csv", [text.getvalue().encode()])
 
     def _by_contender(self) -> dict[str, dict[str, Figure]]:
         table: dict[str, dict[str, Figure]] = {}

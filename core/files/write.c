@@ -3,9 +3,11 @@
 #include "files/formats.h"
 #include "files/text.h"
 #include "system/atomic_file.h"
+#include "system/file_kind.h"
 #include "tensor/view.h"
 
 #include <stdio.h>
+#include <string.h>
 
 static vea_status check_tensor(const vea_named_tensor *named) {
     if (!named->name || !vea_is_utf8(named->name))
@@ -53,10 +55,19 @@ static vea_status write_stream(vea_writer *writer, const vea_file_contents *cont
     }
 }
 
+static const char *kind_of(const vea_file_contents *contents) {
+    if (contents->format != VEA_SAFETENSORS)
+        return contents->format == VEA_NPY ? "npy" : contents->format == VEA_NPZ ? "npz" : "raw";
+    for (int32_t i = 0; i < contents->metadata_count; i++)
+        if (strcmp(contents->metadata[i].key, "format") == 0)
+            return vea_safetensors_kind(contents->metadata[i].value);
+    return vea_safetensors_kind(NULL);
+}
+
 vea_status vea_file_write(const char *path, const vea_file_contents *contents) {
     VEA_TRY(check_contents(contents));
     vea_atomic_file *file = NULL;
-    VEA_TRY(vea_atomic_open(path, &file));
+    VEA_TRY(vea_atomic_open(path, kind_of(contents), &file));
     vea_writer writer = {.put = put_in_file, .handle = vea_atomic_stream(file), .path = path};
     return vea_atomic_close(file, write_stream(&writer, contents));
 }

@@ -1,6 +1,7 @@
 #include "system/atomic_file.h"
 
 #include "fail.h"
+#include "system/overwrite.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,10 +15,15 @@
 struct vea_atomic_file {
     FILE *stream;
     enum { UNNAMED, NAMED, DIRECT } kind; /* an unnamed file leaves nothing behind after a kill */
+    char contents[32];                    /* their kind; empty for a private file */
     char path[PATH_MAX], folder[PATH_MAX], temporary[PATH_MAX + 32];
 };
 
 static vea_status cannot_write(const char *path) {
+    const char *slash = strrchr(path, '/');
+    if (errno == ENOENT && slash)
+        return vea_fail(VEA_IO_ERROR, "cannot write %s: %s: there is no folder %.*s", path, strerror(errno),
+                        (int)(slash - path), path);
     return vea_fail(VEA_IO_ERROR, "cannot write %s: %s", path, strerror(errno));
 }
 
@@ -27,9 +33,8 @@ static bool names_a_descriptor(const char *path) {
 }
 
 static int open_temporary(vea_atomic_file *file) {
-    const char *slash = strrchr(file->path, '/');
-    snprintf(file->folder, sizeof file->folder, "%.*s", slash ? (int)(slash - file->path) + 1 : 2,
-             slash ? file->path : "./");
+    snprintf(file->folder, sizeof file->folder, "%.*s", (int)(strrchr(file->path, '/') - file->path) + 1,
+             file->path);
     unsigned long long unique = (unsigned long long)getpid();
     if (getrandom(&unique, sizeof unique, 0) < 0)
         unique ^= (uintptr_t)file;
@@ -54,7 +59,7 @@ static int open_descriptor(vea_atomic_file *file, const char *path) {
         return strcmp(path, "/dev/stdout") == 0 ? fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0)
                                                 : open(path, O_WRONLY | O_APPEND | O_CLOEXEC);
     }
-    if (exists && (access(path, W_OK) != 0 || !realpath(path, file->path)))
+    if ((exists && access(path, W_OK) != 0) || !vea_resolve_path(path, file->path))
         return -1;
     const int descriptor = open_temporary(file);
     if (descriptor >= 0 && exists)
@@ -62,12 +67,13 @@ static int open_descriptor(vea_atomic_file *file, const char *path) {
     return descriptor;
 }
 
-vea_status vea_atomic_open(const char *path, vea_atomic_file **file) {
+vea_status vea_atomic_open(const char *path, const char *kind, vea_atomic_file **file) {
     *file = NULL;
     vea_atomic_file *opened = calloc(1, sizeof *opened);
     if (!opened)
         return cannot_write(path);
     snprintf(opened->path, sizeof opened->path, "%s", path);
+    snprintf(opened->contents, sizeof opened->contents, "%s", kind ? kind : "");
     const int descriptor = open_descriptor(opened, path);
     opened->stream = descriptor < 0 ? NULL : fdopen(descriptor, opened->kind == DIRECT ? "wb" : "w+b");
     if (!opened->stream) {
@@ -77,7 +83,20 @@ vea_status vea_atomic_open(const char *path, vea_atomic_file **file) {
         free(opened);
         return status;
     }
+    const vea_status status = opened->kind == DIRECT ? VEA_OK : vea_may_replace(path, kind);
+    if (status != VEA_OK)
+        return vea_atomic_close(opened, status);
     *file = opened;
+    return VEA_OK;
+}
+
+vea_status vea_output_check(const char *path, const char *kind) {
+    struct stat old;
+    if (stat(path, &old) == 0 && S_ISFIFO(old.st_mode))
+        return VEA_OK; /* its reader would notice an open */
+    vea_atomic_file *file = NULL;
+    VEA_TRY(vea_atomic_open(path, kind, &file));
+    vea_atomic_close(file, VEA_INTERRUPTED);
     return VEA_OK;
 }
 
@@ -109,6 +128,8 @@ static bool put_in_place(vea_atomic_file *file) {
 vea_status vea_atomic_close(vea_atomic_file *file, vea_status status) {
     if (!file)
         return status;
+    if (status == VEA_OK && file->kind != DIRECT) /* again, since a long write gives others time */
+        status = vea_may_replace(file->path, file->contents[0] ? file->contents : NULL);
     if (status == VEA_OK && !put_in_place(file))
         status = cannot_write(file->path);
     fclose(file->stream);

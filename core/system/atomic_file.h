@@ -3,8 +3,6 @@
 
 #include "vea.h"
 
-#include "system/atomic_file.ffi.h"
-
 #include <stdio.h>
 
 /* For libraries that write and seek by themselves. vea_atomic_close notices their failures, and closes it. */

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,18 +11,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from . import abi, masks, prefixes
+from . import abi, masks, outputs, prefixes
 from .calls import Call, to_problem
 from .errors import UnsupportedError
 from .intercept import Handler, Shared, intercept
 from .keywords import NO_KEYWORDS, Keywords
 from .layers import Layer, LayerChoice, LayerName, LayerTracker
 from .lending import on_one_device
-from .plans import model_id
+from .model_id import model_id
 from .problem import Problem, scale_of
 from .unseen import Unseen
 
 FORMAT = {"format": "vea-recording", "version": "1", "layout": "bhnd"}
+OWN_NOTES = (*FORMAT, "requires", "calls_left_out", "unseen", "interrupted")
 EARLY_STEPS = 64
 SHARED_FIELDS = ("mask", "bias", "block_mask")  # a model gives the same few to all its layers
 MOST_TENSORS, MOST_KEYS, MOST_HEADER_BYTES = 65_000, 300_000, 16_000_000  # that vea opens
@@ -41,6 +43,26 @@ def _header_bytes(tensors: Iterable[str], metadata: Mapping[str, str]) -> int:
 def _share_of_limits(tensors: int, notes: int, header_bytes: int) -> float:
     keys = KEYS_OF_A_TENSOR * tensors + notes
     return max(tensors / MOST_TENSORS, keys / MOST_KEYS, header_bytes / MOST_HEADER_BYTES)
+
+
+def _checked_notes(metadata: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must be a dict of strings, not {type(metadata).__name__}")
+    notes = dict(metadata or {})
+    for key, value in notes.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise TypeError(f"metadata holds only strings, not {key!r:.40}: {value!r:.40}")
+        if key in OWN_NOTES:
+            raise ValueError(f"the recorder writes the metadata's {key!r} itself: choose another name")
+        if re.search("[\0\ud800-\udfff]", key + value):
+            raise ValueError(f"the metadata's {key!r:.40} has a NUL, or is not valid Unicode")
+    _check_header({}, notes)
+    return notes
+
+
+def _check_header(tensors: Mapping[str, Tensor], notes: Mapping[str, str]) -> None:
+    if _share_of_limits(len(tensors), len(notes), _header_bytes(tensors, notes)) > 1:
+        raise ValueError("with this metadata the file's header would be too large for vea to open")
 
 
 def _contents(problem: Problem) -> tuple[dict[str, Tensor], dict[str, str], set[str]]:
@@ -116,13 +138,11 @@ class Recording:
                 del copies[field]
                 notes[f"{field}_from"] = twin
                 features.add("shared")
-        if self._keep(name, copies, notes):
-            self._require(features)
-            if layer.number not in self._described:
-                self._described.add(layer.number)
-                self.modules.append(layer.full_path)
+        if self._keep(name, copies, notes, features) and layer.number not in self._described:
+            self._described.add(layer.number)
+            self.modules.append(layer.full_path)
 
-    def _keep(self, name: str, copies: dict[str, Tensor], notes: dict[str, str]) -> bool:
+    def _keep(self, name: str, copies: dict[str, Tensor], notes: dict[str, str], features: set[str]) -> bool:
         tensors = {f"{name}.{field}": tensor for field, tensor in copies.items()}
         metadata = {f"{name}.{key}": value for key, value in notes.items()}
         header_bytes = self._header_bytes + _header_bytes(tensors, metadata)
@@ -130,8 +150,9 @@ class Recording:
         if _share_of_limits(*counts) > 1 - ROOM_FOR_NOTES:
             self.is_full = True
             return False
-        self.tensors |= tensors
+        self._require(features)
         self.metadata |= metadata
+        self.tensors |= tensors  # after what describes them, since Ctrl-C may come at any line
         self._header_bytes = header_bytes
         self.calls.append(name)
         if "unsupported" in notes:
@@ -147,28 +168,14 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Writes a safetensors file, whole or not at all. `metadata` adds notes of your own."""
-        from safetensors.torch import save_file  # attention alone does not need the package
-
         if not self.calls:
             raise ValueError(
                 "nothing was recorded: no chosen layer called scaled_dot_product_attention. A Hugging Face "
                 'model needs attn_implementation="sdpa"'
             )
-        notes = {**(metadata or {}), **self.metadata}
-        if _share_of_limits(len(self.tensors), len(notes), _header_bytes(self.tensors, notes)) > 1:
-            raise ValueError("with this metadata the file's header would be too large for vea to open")
-        target = Path(path).resolve()
-        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-        try:
-            partial.touch()
-            mode = partial.stat().st_mode  # safetensors would leave the file private
-            save_file(self.tensors, partial, notes)
-            partial.chmod(mode)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        notes = _checked_notes(metadata) | self.metadata
+        _check_header(self.tensors, notes)
+        outputs.write(path, "recording", outputs.safetensors_pieces(self.tensors, notes))
 
 
 Steps = int | Iterable[int] | str | None
@@ -242,15 +249,28 @@ def record(
 
     PyTorch still computes each call, and compiled models run eagerly. `layers` takes the names that `swap`
     does. A layer's calls are its steps, from 0: `steps` is a count of them, their numbers, or "all". By
-    default it is the first 64, and then the powers of two.
+    default it is the first 64, and then the powers of two. Ctrl-C saves what was recorded until then.
     """
-    if path is not None and not Path(path).resolve().parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no such folder")
-    recorder = _Recorder(layers, steps)
-    with _eagerly, recorder.unseen.watching(), intercept(Handler(recorder.watch)):
-        yield recorder.recording
-    doubts = list(recorder.finish())
+    notes = _checked_notes(metadata)
     if path is not None:
-        recorder.recording.save(path, metadata)
+        path = Path(path).absolute()  # the block may change the working folder
+        outputs.check(path, "recording")
+    elif notes:
+        raise ValueError("metadata needs a path: without one, give it to the recording's save")
+    recorder = _Recorder(layers, steps)
+    recording = recorder.recording
+    try:
+        with _eagerly, recorder.unseen.watching(), intercept(Handler(recorder.watch)):
+            yield recording
+        doubts = list(recorder.finish())
+        if path is not None:
+            recording.save(path, notes)
+    except (KeyboardInterrupt, SystemExit, GeneratorExit) as end:
+        if isinstance(end, KeyboardInterrupt) or getattr(end, "code", None):
+            recording.metadata["interrupted"] = "true"
+        list(recorder.finish())
+        if path is not None and recording.calls:
+            recording.save(path, notes)
+        raise
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=3)

@@ -172,14 +172,9 @@ describe("vea.check on the CPU", function()
         assert.equal("1 x 1, head size 1", check.failure.name)
     end)
 
-    it("says why a failure could not be saved", function()
-        local check = check_with(
-            "wrong_ro",
-            { "heads" },
-            { save = scratch.folder() .. "/no/such.safetensors" }
-        )
-        assert.is_nil(check.failure.path)
-        assert.matches("not saved: ", tostring(check), 1, true)
+    it("says before the work that a failure could not be saved", function()
+        local save = scratch.folder() .. "/no/such.safetensors"
+        raises("there is no folder", check_with, "wrong_ro", { "heads" }, { save = save })
     end)
 
     it("refuses what it cannot do", function()

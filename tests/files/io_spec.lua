@@ -101,13 +101,15 @@ describe("vea.save and vea.load", function()
 
     for _, extension in ipairs { "safetensors", "npz", "npy" } do
         it("leave the old ." .. extension .. " whole when a save fails or is killed", function()
-            local path = scratch.file("x." .. extension, "old")
+            local path = scratch.file("x." .. extension)
+            vea.save(path, { x = vea.zeros { 1 } })
+            local old = files.read(path)
             local env = { CODE = ("vea.save(%q, { x = vea.zeros { 100000 } })"):format(path) }
             local full = program.shell([[trap '' XFSZ; ulimit -f 100; "$VEA" -e "$CODE"]], { env = env })
             assert.matches("cannot write " .. path .. ": File too large", full.stderr, 1, true)
             local killed = program.shell([[ulimit -c 0; ulimit -f 100; "$VEA" -e "$CODE"]], { env = env })
             assert.not_equal(0, killed.status)
-            assert.equal("old", files.read(path))
+            assert.equal(old, files.read(path))
         end)
     end
 

@@ -44,6 +44,11 @@ local function attempt(call, ...)
     return ok and result or nil
 end
 
+local function save_anew(path, named, given)
+    os.remove(path) -- it may be of another kind
+    vea.save(path, named, given)
+end
+
 local function describe_file(path)
     local named, metadata = vea.load(path)
     local tensors = {}
@@ -68,7 +73,7 @@ local function write_described(path, text)
     for key, value in pairs(described.metadata) do
         metadata[key] = type(value) == "string" and value or json.encode(value)
     end
-    vea.save(path, named, { metadata = metadata })
+    save_anew(path, named, { metadata = metadata })
 end
 
 local latest
@@ -194,18 +199,18 @@ end
 local recording = {}
 
 function recording.seeds()
-    local path, problem = folder .. "/seed.safetensors", small_problem("bnhd")
+    local path, problem = folder .. "/recording-seed.safetensors", small_problem("bnhd")
     local q, k, v = problem.q, problem.k, problem.v
     local metadata = { format = "vea-recording", version = 1, layout = "bnhd", mask = "top_left" }
     metadata["a.scale"], metadata["b.unsupported"] = 0.5, "a sliding window"
     local named = { ["a.q"] = q, ["a.k"] = k, ["a.v"] = v, ["a.kv_lens"] = problem.kv_lens }
     named["b.q"], named["b.k"], named["b.v"] = q, k, v
-    vea.save(path, named, { metadata = metadata })
+    save_anew(path, named, { metadata = metadata })
     local recorded = describe_file(path)
-    vea.save(path, { query = k, key = k, value = v, is_causal = vea.zeros {}, attn_mask = vea.zeros { 5 } })
+    save_anew(path, { query = k, key = k, value = v, is_causal = vea.zeros {}, attn_mask = vea.zeros { 5 } })
     local loose, masked = describe_file(path), masked_problem()
     local packed = options.pick(packed_problem(), { q = 1, k = 1, v = 1, cu_seqlens_q = 1, cu_seqlens_k = 1 })
-    vea.save(path, packed, { metadata = { layout = "bhnd", causal = "top_left", sliding_window = 2 } })
+    save_anew(path, packed, { metadata = { layout = "bhnd", causal = "top_left", sliding_window = 2 } })
     packed = describe_file(path)
     metadata.version, metadata.requires, metadata.layout = 2, "mask,window,shared", "bhnd"
     metadata["a.window"], metadata["a.block_size"], metadata["a.softcap"] = "2,-1", "1,1", 5
@@ -213,7 +218,7 @@ function recording.seeds()
     for name in ("q k v mask bias q_lens sinks"):gmatch("%S+") do
         named["a." .. name] = masked[name]
     end
-    vea.save(path, named, { metadata = metadata })
+    save_anew(path, named, { metadata = metadata })
     return { describe_file(path), recorded, loose, packed }
 end
 

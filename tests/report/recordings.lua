@@ -14,7 +14,7 @@ end
 
 --- The path of a file with these problems, by name.
 function M.save(layers, metadata)
-    local path, named = scratch.file("model.safetensors"), {}
+    local path, named = scratch.file("recording.safetensors"), {}
     for name, problem in pairs(layers) do
         named[name .. ".q"], named[name .. ".k"], named[name .. ".v"] = problem.q, problem.k, problem.v
     end

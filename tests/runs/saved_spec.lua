@@ -27,6 +27,7 @@ local function tampered(change)
     local record, before = json.decode(metadata.run), metadata.run
     change(record, tensors, metadata)
     metadata.run = metadata.run == before and json.encode(record) or metadata.run
+    os.remove(path) -- the change may make it another kind of file
     vea.save(path, tensors, { metadata = metadata })
     return path
 end

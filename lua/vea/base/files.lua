@@ -36,13 +36,51 @@ function M.read(path, check)
     return start .. (rest or errors.raise("cannot read %s: %s", path, failure))
 end
 
---- Replaces a file at once: a failure, a full disk or a kill leaves the old one whole.
+--- Replaces a file at once, under the rule of core/vea/output.h. A failure, a full disk or a kill leaves the
+--- old one whole.
 ---@param path string
 ---@param text string
-function M.write_atomic(path, text)
+---@param kind? string what the text is, such as "csv"; none for a private file of vea's
+function M.write_atomic(path, text, kind)
     local file, size = ffi.new("vea_atomic_file *[1]"), #text
-    core.call("vea_atomic_open", options.value(path, { type = "string" }, "the path"), file)
+    core.call("vea_atomic_open", options.value(path, { type = "string" }, "the path"), kind, file)
     core.check(C.vea_atomic_close(file[0], C.vea_atomic_write(file[0], text, size)))
+end
+
+--- Names a file that the command reads, or a folder of .npy files. No output may then replace it.
+---@param path string
+function M.declare_input(path)
+    core.call("vea_declare_input", path)
+    for _, name in ipairs(lfs.attributes(path, "mode") == "directory" and M.list(path) or {}) do
+        if paths.extension(name) == "npy" then
+            core.call("vea_declare_input", path .. "/" .. name)
+        end
+    end
+end
+
+--- Names a file that the command will write, after its inputs and before its work. Raises if the write would
+--- be refused, or if another flag names the same file.
+---@param path string
+---@param kind string
+---@param flag string for the message
+function M.declare_output(path, kind, flag)
+    core.call("vea_declare_output", path, kind, flag)
+end
+
+--- What a file holds, such as "recording", or "other"; nil if it is absent or empty.
+---@param path string
+---@return string?
+function M.kind(path)
+    local kind = C.vea_file_kind(path)
+    return kind ~= nil and ffi.string(kind) or nil
+end
+
+--- Whether two paths lead to one file.
+---@param path string
+---@param other string
+---@return boolean
+function M.same(path, other)
+    return C.vea_same_file(path, other)
 end
 
 --- Makes a folder, and those above it that are missing.

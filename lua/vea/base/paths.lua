@@ -26,6 +26,15 @@ function M.extension(path)
     return (path:match("%.([^./]*)$") or ""):lower()
 end
 
+--- `path` with a label before its extension: a.2.jsonl for a.jsonl and 2.
+---@param path string
+---@param label string|integer
+---@return string
+function M.labelled(path, label)
+    local stem, extension = path:match("^(.*)(%.[^./]*)$")
+    return ("%s.%s%s"):format(stem or path, label, extension or "")
+end
+
 --- `path`, made independent of the working folder.
 ---@param path string
 ---@return string

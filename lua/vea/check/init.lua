@@ -184,6 +184,8 @@ function M.check(variant, given)
     local groups = chosen_groups(settings.groups)
     if settings.save and paths.extension(settings.save) ~= "safetensors" then
         errors.raise("%s: save must end in .safetensors, not %s", CALLER, errors.show(settings.save))
+    elseif settings.save then
+        require("vea.base.core").call("vea_output_check", settings.save, "run")
     end
     local job =
         { variant = load.variant(variant), groups = groups, seed = settings.seed, bits = settings.bits }

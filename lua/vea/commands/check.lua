@@ -32,12 +32,30 @@ function M.configure(parser)
     parser:option("-D --define", "A macro for the .cu files."):argname("NAME[=VALUE]"):count("*")
 end
 
+--- A file for each kernel's failure: FILE for the first, then FILE.2.safetensors and so on.
+---@param path string
+---@param words string[]
+---@return (string|false)[]
+local function declare_saves(path, words)
+    local files, paths, saves = require "vea.base.files", require "vea.base.paths", {}
+    for _, word in ipairs(words) do
+        files.declare_input((word:gsub("%.py:[^/]*$", ".py")))
+    end
+    for index in ipairs(words) do
+        saves[index] = path ~= "false" and (index == 1 and path or paths.labelled(path, index))
+        if saves[index] then
+            files.declare_output(saves[index], "run", "--save " .. saves[index])
+        end
+    end
+    return saves
+end
+
 --- Runs the command.
 ---@param args table<string, any>
 ---@return integer
 function M.run(args)
     local load = require "vea.user_kernels.load"
-    local settings = { device = args.device, timeout = args.timeout, save = args.save, seed = args.seed }
+    local settings = { device = args.device, timeout = args.timeout, seed = args.seed }
     settings.model, settings.bits, settings.groups =
         args.model ~= "none" and args.model, tonumber(args.bits), args.groups and {}
     for group in (args.groups or ""):gmatch("[^,]+") do
@@ -59,8 +77,10 @@ function M.run(args)
         cuda = { defines = defines, like = settings.model or nil },
         python = { dtype = args.dtype, like = args.like },
     }
+    local saves = args.save and declare_saves(args.save, args.variant) or {}
     for index, word in ipairs(args.variant) do
         local language = load.language(word)
+        settings.save = saves[index]
         local check = require("vea.check").check(
             language and load.kernel(word, of_files[language]) or word,
             settings

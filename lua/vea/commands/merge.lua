@@ -16,9 +16,18 @@ end
 
 ---@param args table<string, any>
 ---@return integer
-local function merge(args)
-    local results, gaps = require("vea.sweeps.merge").merge(args.parts)
+function M.run(args)
+    local files, merge = require "vea.base.files", require "vea.sweeps.merge"
+    for _, part in ipairs(args.parts) do
+        files.declare_input(part)
+    end
     if args.output then
+        local is_csv = require("vea.base.paths").extension(args.output) == "csv"
+        files.declare_output(args.output, is_csv and "csv" or "sweep", "--output")
+    end
+    local results, gaps = merge.merge(args.parts)
+    if args.output then
+        merge.check_keeps_rows(results, args.output)
         results:save(args.output)
         print(("wrote %d rows to %s"):format(#results, args.output))
     else
@@ -37,15 +46,6 @@ local function merge(args)
         end
     end
     return status
-end
-
----@param args table<string, any>
----@return integer
-function M.run(args)
-    -- Locked before the parts are read, since the output may be one of them.
-    return args.output and require("vea.sweeps.lock").replacing(args.output, function()
-        return merge(args)
-    end) or merge(args)
 end
 
 return M

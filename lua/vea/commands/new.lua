@@ -45,7 +45,7 @@ function M.run(args)
     end
     for _, name in ipairs(names) do
         files.make_folder(paths.folder_of(name))
-        files.write_atomic(name, texts[name])
+        files.write_atomic(name, texts[name], "source")
     end
     local more = names[2] and (" and %d headers beside it"):format(#names - 1) or ""
     local rival = extension == "py" and "hopper" or like

@@ -1,7 +1,7 @@
 --- `vea report FILE -o report.html`
 
+local files = require "vea.base.files"
 local options = require "vea.base.options"
-local paths = require "vea.base.paths"
 
 ---@param parser table
 local function configure(parser)
@@ -37,7 +37,7 @@ end
 local function run(args, parser)
     local reports = require "vea.report.report"
     if (args.file ~= nil) == (args.input ~= nil) then
-        parser:error("give one recording, as in: vea report model.safetensors -o report.html")
+        parser:error("give one recording, as in: vea report recording.safetensors -o report.html")
     end
     local given = options.pick(args, reports.schema)
     for name, value in pairs(given) do
@@ -48,14 +48,13 @@ local function run(args, parser)
             parser:error(problem)
         end
     end
+    files.declare_input(args.file or args.input)
     for _, path in ipairs(args.output) do
-        reports.check_path(path)
-        if args.plan and paths.absolute(path) == paths.absolute(args.plan) then
-            parser:error("--plan and --output name the same file")
-        end
+        files.declare_output(path, (reports.writer_for(path)), "-o " .. path)
     end
     if args.plan then
         reports.check_plan_path(args.plan)
+        files.declare_output(args.plan, "plan", "--plan")
     end
     local report = reports.report(args.file or args.input, given)
     if args.plan then

@@ -250,7 +250,7 @@ function Timeline:save(path)
     options.receiver(self, "timeline", "timeline:save")
     local extension = paths.extension(options.value(path, { type = "string" }, "timeline:save: the path"))
     if extension == "json" then
-        files.write_atomic(path, self:chrome_trace())
+        files.write_atomic(path, self:chrome_trace(), "trace")
     elseif extension == "png" or extension == "svg" then
         self:picture():save(path)
     else

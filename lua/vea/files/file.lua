@@ -3,6 +3,7 @@
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
+local invocation = require "vea.base.invocation"
 local tensors = require "vea.tensors.tensor"
 
 local C = core.C
@@ -95,6 +96,7 @@ function M.with(path, use, raw)
     else
         core.call("vea_file_open", path, handle)
     end
+    invocation.note_read(path)
     local ok, first, second = pcall(function()
         return use(describe(path, handle[0]))
     end)

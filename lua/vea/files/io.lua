@@ -6,6 +6,7 @@ local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local files = require "vea.files.file"
+local invocation = require "vea.base.invocation"
 local names = require "vea.files.names"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
@@ -229,6 +230,7 @@ function M.save(path, named, given)
     local contents =
         ffi.new("vea_file_contents", { format, list, #tensor_names, pairs_list, #keys, chosen.compress })
     core.call("vea_file_write", path, contents)
+    invocation.note_written(path)
 end
 
 jit.off(M.save) -- a trace could drop the locals that own what C is reading

@@ -78,7 +78,7 @@ function Picture:save(path)
     if extension ~= "png" and extension ~= "svg" then
         errors.raise("picture:save: the path must end in .png or .svg, not %s", errors.show(path))
     end
-    files.write_atomic(path, self[extension](self))
+    files.write_atomic(path, self[extension](self), extension)
     return self
 end
 

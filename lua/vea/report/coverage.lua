@@ -47,6 +47,7 @@ function M.not_seen(report)
         "%s that the recorder left out",
         text.counted(recording.calls_left_out, "call")
     )
+    add(recording.metadata.interrupted, "what the model did after the recording was interrupted")
     add(report._reading.only, "the calls that `only` leaves out")
     add(report.last_rows, "all but the last %s of each call", text.counted(report.last_rows or 0, "row"))
     add(true, "other inputs, and contexts of more than %s", text.counted(longest, "key"))

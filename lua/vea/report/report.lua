@@ -2,12 +2,9 @@
 
 local arithmetics = require "vea.explain.arithmetics"
 local assess = require("vea.report.assess").assess
-local core = require "vea.base.core"
 local errors = require "vea.base.errors"
-local ffi = require "ffi"
 local files = require "vea.base.files"
 local kernels = require "vea.user_kernels.load"
-local lfs = require "lfs"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local plans = require "vea.report.plan"
@@ -57,12 +54,12 @@ M.schema = options.merge(READING, problems.quantize_schema, {
     last_rows = { type = "integer", min = 1 },
 })
 
---- The module and the function that write each kind of file.
+--- By extension: the kind of file, and the module and the function that write it.
 local WRITERS = {
-    html = { "vea.report.page", "write" },
-    htm = { "vea.report.page", "write" },
-    json = { "vea.report.export", "json" },
-    csv = { "vea.report.export", "csv" },
+    html = { "page", "vea.report.page", "write" },
+    htm = { "page", "vea.report.page", "write" },
+    json = { "report", "vea.report.export", "json" },
+    csv = { "csv", "vea.report.export", "csv" },
 }
 
 --- Sorts the settings after the judged one, the best first, and gives the one to advise.
@@ -125,38 +122,23 @@ function M.report(source, given)
     return setmetatable(report, Report)
 end
 
---- Starts the file as a write would, and drops it. Opening a pipe would be noticed, so that is left alone.
+--- The kind of file that a report is saved as at this path, and its writer.
 ---@param path string
-local function check_writable(path)
-    local mode = lfs.attributes(path, "mode")
-    if not paths.exists(paths.folder_of(path)) then
-        errors.raise("cannot write %s: there is no folder %s", path, paths.folder_of(path))
-    elseif not mode or mode == "file" or mode == "directory" then
-        local file = ffi.new("vea_atomic_file *[1]")
-        core.call("vea_atomic_open", path, file)
-        core.C.vea_atomic_close(file[0], core.C.VEA_INTERRUPTED)
-    end
-end
-
---- Raises unless a report can be saved at this path, so that a caller can find out before the work.
----@param path string
----@return string[] writer
-function M.check_path(path)
+---@return string kind, string module, string function_name
+function M.writer_for(path)
     local writer = WRITERS[paths.extension(options.value(path, { type = "string" }, "report:save: the path"))]
     if not writer then
         errors.raise("a report is saved as .html, .json or .csv, not as %s", errors.show(path))
     end
-    check_writable(path)
-    return writer
+    return writer[1], writer[2], writer[3]
 end
 
---- The same for a plan.
+--- Raises unless a plan can have this name.
 ---@param path string
 function M.check_plan_path(path)
     if paths.extension(options.value(path, { type = "string" }, "report:save_plan: the path")) ~= "json" then
         errors.raise("a plan is saved as .json, not as %s", errors.show(path))
     end
-    check_writable(path)
 end
 
 --- Writes `report.plan` as JSON, for `vea_torch.swap(plan=...)`, and returns the report.
@@ -165,7 +147,7 @@ end
 function Report:save_plan(path)
     options.receiver(self, "report", "report:save_plan")
     M.check_plan_path(path)
-    files.write_atomic(path, plans.encode(self.plan))
+    files.write_atomic(path, plans.encode(self.plan), "plan")
     self._plan_path = path
     return self
 end
@@ -176,8 +158,8 @@ end
 ---@return vea.Report
 function Report:save(path)
     options.receiver(self, "report", "report:save")
-    local module, name = unpack(M.check_path(path))
-    files.write_atomic(path, require(module)[name](self))
+    local kind, module, name = M.writer_for(path)
+    files.write_atomic(path, require(module)[name](self), kind)
     return self
 end
 

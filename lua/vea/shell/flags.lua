@@ -3,6 +3,7 @@
 local argparse = require "argparse"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
+local invocation = require "vea.base.invocation"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 
@@ -65,14 +66,22 @@ function groups.sweep(parser)
     parser
         :option("--shard", "Run only part I of N, counting from 0. Default: as a Slurm job array says.")
         :argname("I/N")
-    -- Found now, a missing folder does not cost the whole sweep.
-    parser:action(function(args)
-        for _, name in ipairs { "csv", "json", "plot" } do
-            if args[name] and not paths.exists(paths.folder_of(args[name])) then
-                errors.raise("--%s: there is no folder %s", name, paths.folder_of(args[name]))
-            end
+end
+
+--- Declares the files that the shared flags name, so that a clash is found before the work.
+---@param args table<string, any>
+---@param has table<string, boolean> the parser's groups
+local function declare_files(args, has)
+    if has.input and args.input then
+        files.declare_input(args.input)
+    end
+    local picture = has.sweep and args.plot and paths.extension(args.plot)
+    local kinds = has.sweep and { csv = "csv", json = "sweep", results = "sweep", plot = picture } or {}
+    for _, name in ipairs(options.names(kinds)) do
+        if args[name] then
+            files.declare_output(args[name], kinds[name], "--" .. name)
         end
-    end)
+    end
 end
 
 --- An argparse parser whose errors exit with status 2. `common` names groups of flags to add:
@@ -88,8 +97,17 @@ function M.parser(description, common, name)
     function parser.error(_, message)
         errors.usage("%s (see %s --help)", message:gsub("\nDid", "; did"), name)
     end
+    local has = {}
     for _, group in ipairs(common or {}) do
         groups[options.value(group, { one_of = options.names(groups) }, "a group of flags")](parser)
+        has[group] = true
+    end
+    local parse = parser.parse
+    function parser.parse(self, words)
+        local args = parse(self, words)
+        declare_files(args, has)
+        invocation.flags = options.merge(args)
+        return args
     end
     return parser
 end
@@ -113,6 +131,7 @@ function M.problems(args, sample)
     end
     reading.only = args.only
     local path = args.input or sample or sample_path()
+    files.declare_input(path)
     return (require("vea.attention.problem_file").load_problems(path, reading))
 end
 

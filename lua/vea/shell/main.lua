@@ -83,6 +83,7 @@ local function read_script(path)
     end
     local text
     if file then
+        require("vea.base.files").declare_input(path)
         text, problem = file:read("*a")
         file:close()
         problem = problem and path .. ": " .. problem

@@ -1,17 +1,24 @@
 --- The file that a sweep adds each row to, and resumes from.
 
+local dependencies = require "vea.sweeps.dependencies"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
+local lfs = require "lfs"
 local lock = require "vea.sweeps.lock"
+local options = require "vea.base.options"
+local paths = require "vea.base.paths"
 local plans = require "vea.sweeps.plan"
 local stored = require "vea.sweeps.stored"
 
-local TAKEN = "another sweep is writing %s; give each shard a file of its own"
-
 ---@class vea.Journal
----@field rows table<string, vea.Row> what earlier runs finished, by key
----@field add fun(row: vea.Row)
----@field close fun()
+---@field rows table<string, vea.Row> by key: what earlier runs finished, and what this one has added
+---@field plan vea.SweepPlan
+---@field path string
+---@field file? file* holds the lock
+---@field inode? integer
+---@field size? integer
+local Journal = {}
+Journal.__index = Journal
 
 local M = {}
 
@@ -31,10 +38,83 @@ local function recover(path, plan)
         difference = difference or not keys[key] and ("it has the point %s"):format(key) or nil
         finished[key] = not row.failure and row or nil
     end
+    difference = difference or dependencies.change(earlier, plan, path)
     if difference then
         errors.raise("%s holds another sweep: %s. Remove it, or choose another file", path, difference)
     end
     return finished
+end
+
+--- Writes the header and every row, and holds the file for more.
+---@param path string
+function Journal:write(path)
+    self:close()
+    files.write_atomic(path, stored.encode_lines(self.plan, plans.in_order(self.plan, self.rows)), "sweep")
+    self.file, self.path = lock.open(path), paths.absolute(path)
+    self.inode, self.size = lfs.attributes(path, "ino"), lfs.attributes(path, "size")
+    self.plan.journal = self.path
+end
+
+--- Takes a file over, with the rows that it has. It is written anew, for the plan may have grown, and a kill
+--- may have left half a line.
+---@param path string
+function Journal:take(path)
+    self:close()
+    lock.open(path):close()
+    self.rows = options.merge(recover(path, self.plan), self.rows)
+    files.declare_output(path, "sweep", "--results")
+    self:write(path)
+end
+
+--- Whether something has replaced, moved or cut the file, as `sed -i` and `mv` do.
+---@return boolean
+function Journal:is_disturbed()
+    local now = lfs.attributes(self.path)
+    return not now or now.mode == "file" and (now.ino ~= self.inode or now.size ~= self.size)
+end
+
+--- Writes every row again: to the same path, or beside it if that now holds something else.
+function Journal:restore()
+    local path = self.path
+    if pcall(self.take, self, path) then
+        return errors.notice("%s changed under the sweep, which has written its rows there again", path)
+    end
+    local number = 1
+    while paths.exists(paths.labelled(path, "kept" .. number)) do
+        number = number + 1
+    end
+    self:take(paths.labelled(path, "kept" .. number))
+    errors.notice("something else took the place of %s, so the sweep's rows are in %s", path, self.path)
+end
+
+---@param row vea.Row
+---@param has_new_inputs? boolean which the header must name before the row is stored
+function Journal:add(row, has_new_inputs)
+    self.rows[plans.key(self.plan.axes, row)] = row
+    if self:is_disturbed() then
+        return self:restore()
+    elseif has_new_inputs then
+        return self:write(self.path)
+    end
+    local line = stored.encode_row(row) .. "\n"
+    local written, problem = self.file:write(line)
+    if written then
+        written, problem = self.file:flush()
+    end
+    if not written then
+        errors.raise("cannot write the results to %s: %s", self.path, problem)
+    end
+    self.size = self.size + #line
+    if self:is_disturbed() then -- during the write, which may have been the last
+        self:restore()
+    end
+end
+
+function Journal:close()
+    if self.file then
+        self.file:close()
+        self.file = nil
+    end
 end
 
 --- Opens or starts the file. Its sweep must be this one, though the axes may have gained values.
@@ -42,30 +122,8 @@ end
 ---@param plan vea.SweepPlan
 ---@return vea.Journal
 function M.open(path, plan)
-    local old_file = lock.open(path, TAKEN)
-    local ok, rows = pcall(function()
-        local rows = recover(path, plan)
-        -- Written anew, for the plan may have grown, and a kill may have left half a line.
-        files.write_atomic(path, stored.encode_lines(plan, plans.in_order(plan, rows)))
-        return rows
-    end)
-    old_file:close()
-    if not ok then
-        error(rows, 0)
-    end
-    local file, journal = lock.open(path, TAKEN), { rows = rows }
-    function journal.add(row)
-        local written, problem = file:write(stored.encode_row(row), "\n")
-        if written then
-            written, problem = file:flush()
-        end
-        if not written then
-            errors.raise("cannot write the results to %s: %s", path, problem)
-        end
-    end
-    function journal.close()
-        file:close()
-    end
+    local journal = setmetatable({ plan = plan, rows = {} }, Journal)
+    journal:take(path)
     return journal
 end
 

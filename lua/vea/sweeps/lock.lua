@@ -15,9 +15,8 @@ local M = {}
 
 --- Opens a file for appending, and locks it until it is closed.
 ---@param path string
----@param refusal string the message, with a place for the path, if a sweep has the lock
 ---@return file*
-function M.open(path, refusal)
+function M.open(path)
     local inode = lfs.attributes(path, "ino")
     local file, problem = io.open(path, "ab")
     if not file then
@@ -29,37 +28,15 @@ function M.open(path, refusal)
     while ffi.C.flock(ffi.C.fileno(file), LOCK_EXCLUSIVE_NOW) ~= 0 and ffi.errno() == WOULD_BLOCK do
         if system.monotime() > deadline then
             file:close()
-            errors.raise(refusal, path)
+            errors.raise("another sweep is writing %s; give each shard a file of its own", path)
         end
         system.sleep(0.02)
     end
     if lfs.attributes(path, "ino") ~= inode then
         file:close() -- the file is new, or another sweep replaced the one that we locked
-        return M.open(path, refusal)
+        return M.open(path)
     end
     return file
-end
-
----@type table<string, boolean>
-local held = {}
-
---- Calls an action that replaces a file, unless a sweep is adding rows to it: those would be lost.
----@param path string
----@param action function
----@return any
-function M.replacing(path, action)
-    if held[path] or lfs.attributes(path, "mode") ~= "file" then
-        return action()
-    end
-    local file = M.open(path, "a sweep is still writing %s: wait for it, or write to another file")
-    held[path] = true
-    local ok, result = pcall(action)
-    held[path] = nil
-    file:close()
-    if not ok then
-        error(result, 0)
-    end
-    return result
 end
 
 return M

@@ -1,6 +1,8 @@
 --- Joins the parts of a sweep.
 
 local errors = require "vea.base.errors"
+local files = require "vea.base.files"
+local options = require "vea.base.options"
 local plans = require "vea.sweeps.plan"
 local results = require "vea.sweeps.results"
 local stored = require "vea.sweeps.stored"
@@ -38,6 +40,7 @@ local function read_parts(paths)
             if difference then
                 errors.raise("%s is from another sweep than the files before it: %s", path, difference)
             end
+            plan.inputs = part.inputs and options.merge(part.inputs, plan.inputs or {}) or plan.inputs
             for _, point in ipairs(part.points) do
                 local key = plans.key(part.axes, point)
                 points[#points + 1], known[key] = not known[key] and point or nil, true
@@ -85,6 +88,27 @@ function M.merge(paths)
         end
     end
     return results.new(plan, rows), gaps
+end
+
+--- Raises if a file holds a finished row that the results lack, as a part does after `-o part*.jsonl`.
+---@param merged vea.Results
+---@param path string
+function M.check_keeps_rows(merged, path)
+    if files.kind(path) ~= "sweep" then
+        return
+    end
+    local kept, plan, entries = {}, read_parts { path }
+    for _, row in ipairs(merged) do
+        kept[plans.key(merged.axes, row)] = { row = row, path = "the parts" }
+    end
+    for _, entry in ipairs(entries) do
+        local key = plans.key(plan.axes, entry.row)
+        if not entry.row.failure and (not kept[key] or disagreement(plan, entry, kept[key])) then
+            local message = "cannot write %s: its row at %s is not in the parts, and would be lost. "
+                .. "Choose another file, or remove it first"
+            errors.raise(message, path, key)
+        end
+    end
 end
 
 return M

@@ -11,7 +11,10 @@ local text = require "vea.base.text"
 ---@field axes string[]
 ---@field points vea.Row[] in the order that they run
 ---@field settings? table<string, vea.Scalar> what else the results depend on
+---@field inputs? table<string, string> the checksum of each file that they depend on, if that was recorded
+---@field read? table<string, string> those of them that vea read before the sweep started
 ---@field columns? string[] the measurements that come first
+---@field journal? string the file that a running or finished sweep wrote its rows to
 
 local M = { SCALAR = { type = "number|string|boolean" } }
 
@@ -76,32 +79,78 @@ local function list_axes(given)
     return axes[1] and axes or errors.raise("vea.sweep: there must be at least one axis")
 end
 
+--- An axis's values at a point.
+---@param axis { name: string, values: table|function }
+---@param point vea.Row
+---@return vea.Scalar[]
+local function values_at(axis, point)
+    local values = type(axis.values) == "function" and axis.values(options.merge(point)) or axis.values
+    if type(values) ~= "table" or values[1] == nil then
+        errors.raise("vea.sweep: the axis %s needs an array of one or more values", axis.name)
+    end
+    return values --[[@as table]]
+end
+
+--- Calls `visit` with the point and each of an axis's values.
+---@param axis { name: string }
+---@param values vea.Scalar[]
+---@param point vea.Row
+---@param visit fun(point: vea.Row)
+local function extend(axis, values, point, visit)
+    local label, seen = "vea.sweep: a value of the axis " .. axis.name, {}
+    for index = 1, table.maxn(values) do
+        local value = options.value(values[index], M.SCALAR, label)
+        if seen[value] then
+            errors.raise("vea.sweep: the axis %s has %s twice", axis.name, errors.show(value))
+        end
+        seen[value] = true
+        visit(options.merge(point, { [axis.name] = value }))
+    end
+end
+
 --- Every combination of the axes' values, the last axis changing fastest. An axis that is a function gives
 --- its values for the point so far.
 ---@param given table
 ---@return vea.SweepPlan
 function M.make(given)
-    local names, points = {}, { {} }
-    for _, axis in ipairs(list_axes(given)) do
-        local label, longer = "vea.sweep: a value of the axis " .. axis.name, {}
-        for _, point in ipairs(points) do
-            local values, seen = axis.values, {}
-            values = type(values) == "function" and values(options.merge(point)) or values
-            if type(values) ~= "table" or values[1] == nil then
-                errors.raise("vea.sweep: the axis %s needs an array of one or more values", axis.name)
-            elseif #longer + #values > MOST_POINTS then
-                errors.raise("vea.sweep: the axes make more than %d points", MOST_POINTS)
-            end
-            ---@cast values table
-            for index = 1, table.maxn(values) do
-                local value = options.value(values[index], M.SCALAR, label)
-                if seen[value] then
-                    errors.raise("vea.sweep: the axis %s has %s twice", axis.name, errors.show(value))
-                end
-                seen[value], longer[#longer + 1] = true, options.merge(point, { [axis.name] = value })
-            end
+    local axes, names, last_function = list_axes(given), {}, 1
+    for index, axis in ipairs(axes) do
+        names[index], last_function = axis.name, type(axis.values) == "function" and index or last_function
+    end
+    local points_per_value = 1
+    for index = last_function + 1, #axes do
+        points_per_value = points_per_value * #values_at(axes[index], {})
+    end
+
+    -- The points are counted before they are made, so that too many are refused at once.
+    local branches, count = {}, 0
+    local function find_branches(depth, point)
+        local values = values_at(axes[depth], point)
+        if depth < last_function then
+            return extend(axes[depth], values, point, function(longer)
+                find_branches(depth + 1, longer)
+            end)
         end
-        names[#names + 1], points = axis.name, longer
+        count = count + #values * points_per_value
+        if count > MOST_POINTS then
+            errors.raise("vea.sweep: the axes make more than %d points", MOST_POINTS)
+        end
+        branches[#branches + 1] = { point = point, values = options.merge(values) }
+    end
+    find_branches(1, {})
+
+    local points = {}
+    local function add_points(depth, point, values)
+        if not axes[depth] then
+            points[#points + 1] = point
+            return
+        end
+        extend(axes[depth], values or axes[depth].values, point, function(longer)
+            add_points(depth + 1, longer)
+        end)
+    end
+    for _, branch in ipairs(branches) do
+        add_points(last_function, branch.point, branch.values)
     end
     return { axes = names, points = points }
 end
@@ -115,10 +164,17 @@ function M.difference(one, other)
     if axes ~= other_axes then
         return ("its axes are %s, not %s"):format(axes, other_axes)
     end
+    local inputs, other_inputs = one.inputs or {}, other.inputs or {}
+    for _, path in ipairs(options.names(inputs)) do
+        if other_inputs[path] and other_inputs[path] ~= inputs[path] then
+            return ("its input %s had other contents"):format(text.printable(path))
+        end
+    end
     local settings, other_settings = one.settings or {}, other.settings or {}
     for _, name in ipairs(options.names(options.merge(settings, other_settings))) do
         local value, other_value = M.spell(settings[name]), M.spell(other_settings[name])
-        if value ~= other_value then
+        local checksum = inputs[settings[name]] -- two paths may lead to the same contents
+        if value ~= other_value and not (checksum and checksum == other_inputs[other_settings[name]]) then
             return ("its %s is %s, not %s"):format(text.printable(name), value, other_value)
         end
     end

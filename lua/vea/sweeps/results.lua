@@ -2,8 +2,8 @@
 
 local arity = require "vea.base.arity"
 local csv = require "vea.sweeps.csv"
+local errors = require "vea.base.errors"
 local files = require "vea.base.files"
-local lock = require "vea.sweeps.lock"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local plans = require "vea.sweeps.plan"
@@ -180,16 +180,15 @@ function Results:save(path, given)
     local extension = paths.extension(options.value(path, { type = "string" }, caller .. ": the path"))
     local format = options.check(given, { format = { one_of = FORMATS } }, caller).format
         or options.value(extension, { one_of = FORMATS }, "the extension of " .. path)
-    if format == "csv" then
+    if self._plan.journal and files.same(path, self._plan.journal) then
+        errors.raise("cannot write %s: this sweep resumes from it. Choose another file", path)
+    elseif format == "csv" then
         views.check_fullness(self, #self)
+        files.write_atomic(path, csv.encode(self.columns, self), "csv")
+    else
+        local encode = format == "json" and stored.encode_document or stored.encode_lines
+        files.write_atomic(path, encode(self._plan, self), "sweep")
     end
-    local encode = format == "json" and stored.encode_document or stored.encode_lines
-    lock.replacing(path, function()
-        files.write_atomic(
-            path,
-            format == "csv" and csv.encode(self.columns, self) or encode(self._plan, self)
-        )
-    end)
     return self
 end
 

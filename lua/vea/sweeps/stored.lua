@@ -33,6 +33,7 @@ local function encode_header(plan)
         axes = plan.axes,
         columns = plan.columns or {},
         settings = json.object(options.merge(plan.settings or {})),
+        inputs = plan.inputs and json.object(options.merge(plan.inputs)),
         points = points,
     }
 end
@@ -118,6 +119,7 @@ local function decode_header(header, path)
         and all(header.axes, "number", is_string)
         and all(header.columns, "number", is_string)
         and all(header.settings, "string", is_scalar)
+        and all(header.inputs or {}, "string", is_string)
         and all(header.points, "number", function(point)
             return all(point, "number", is_scalar) and #point == #header.axes
         end)
@@ -125,6 +127,7 @@ local function decode_header(header, path)
         errors.raise("%s is damaged: its header does not describe a sweep", path)
     end
     local plan = { axes = header.axes, columns = header.columns, settings = header.settings, points = {} }
+    plan.inputs = header.inputs
     for index, values in ipairs(header.points) do
         plan.points[index] = {}
         for position, axis in ipairs(plan.axes) do
@@ -134,13 +137,29 @@ local function decode_header(header, path)
     return plan
 end
 
+--- Other programs write null for a number that JSON lacks.
+---@param value any
+---@return any
+local function null_as_nan(value)
+    for index, element in ipairs(type(value) == "table" and value or {}) do
+        value[index] = element == json.null and 0 / 0 or element
+    end
+    return value == json.null and 0 / 0 or value
+end
+
 ---@param fields any
 ---@return vea.Row?
 local function decode_row(fields)
     if type(fields) ~= "table" or not all(fields._nonfinite or {}, "string", is_string) then
         return nil
     end
-    local row = options.merge(fields)
+    local row = {}
+    for name, value in pairs(fields) do
+        row[name] = null_as_nan(value)
+    end
+    if fields.failure == json.null then
+        row.failure = nil
+    end
     for name, spelling in pairs(fields._nonfinite or {}) do
         row[name] = NONFINITE[spelling] or json.null
     end
@@ -222,7 +241,10 @@ function M.decode(source, path)
             errors.raise("%s is damaged: its row %d is not JSON", path, index)
         elseif type(fields) == "table" and fields.format == FORMAT and type(fields.axes) == "table" then
             errors.raise("%s is damaged: its row %d is the header of another sweep", path, index)
-        elseif not rows[index] or not keys[plans.key(plan.axes, rows[index])] then
+        elseif not rows[index] then
+            local message = "%s is damaged: its row %d is not made of numbers, strings, booleans and arrays"
+            errors.raise(message, path, index)
+        elseif not keys[plans.key(plan.axes, rows[index])] then
             errors.raise("%s is damaged: its row %d is not one of its points", path, index)
         end
     end

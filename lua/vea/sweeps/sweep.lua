@@ -1,9 +1,11 @@
 --- Runs a function over every point of named axes.
 
+local dependencies = require "vea.sweeps.dependencies"
 local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
 local journals = require "vea.sweeps.journal"
 local options = require "vea.base.options"
+local paths = require "vea.base.paths"
 local plans = require "vea.sweeps.plan"
 local progress = require "vea.base.progress"
 local results = require "vea.sweeps.results"
@@ -17,6 +19,7 @@ local SCHEMA = {
     run = { type = "function", required = true },
     columns = { type = "table" },
     settings = { type = "table" },
+    ignore = { type = "table" },
     results = { type = "string", one_of = { false } },
     shard = { type = "string", one_of = { false } },
 }
@@ -64,11 +67,7 @@ end
 local function results_path_from_flag()
     local path = flag("results")
     sweeps_on_flag = sweeps_on_flag + 1
-    if path and sweeps_on_flag > 1 then
-        local stem, extension = path:match("^(.*)(%.[^./]*)$")
-        return ("%s.%d%s"):format(stem or path, sweeps_on_flag, extension or "")
-    end
-    return path
+    return path and sweeps_on_flag > 1 and paths.labelled(path, sweeps_on_flag) or path
 end
 
 --- Puts a measurement into the row. An inner table's fields become columns such as `total.rel_l1`.
@@ -128,8 +127,9 @@ end
 ---@param shard vea.Shard
 ---@param run function
 ---@param journal vea.Journal?
+---@param watch? fun(): boolean
 ---@return vea.Row[]
-local function run_points(plan, shard, run, journal)
+local function run_points(plan, shard, run, journal, watch)
     local rows, waiting = {}, {}
     for position, point in ipairs(plan.points) do
         if shards.has(shard, position) then
@@ -147,14 +147,15 @@ local function run_points(plan, shard, run, journal)
         for count, index in ipairs(waiting) do
             bar.show(done_before + count - 1, plans.key(plan.axes, rows[index]))
             rows[index] = measure(rows[index], run, truth)
+            local has_new_inputs = watch and watch()
             if journal then
-                journal.add(rows[index])
+                journal:add(rows[index], has_new_inputs)
             end
         end
     end)
     bar.clear()
     if journal then
-        journal.close()
+        journal:close()
     end
     return ok and rows or error(problem, 0)
 end
@@ -167,14 +168,19 @@ end
 --- `results`: a JSON Lines file that gets each row as it comes, and that the sweep resumes from.
 --- `shard`: "I/N", to run only part I (from 0) of N. These two default to the script's --results and --shard,
 ---   and the shard then to a Slurm job array's; false turns that off.
---- `settings`: whatever else the rows depend on, by name; resuming and merging refuse a file with others.
+--- Resuming and merging refuse rows that were made with other flags, or from files with other contents.
+--- `settings`: whatever else the rows depend on, by name. `ignore`: flags and files that they do not.
 --- `columns`: the measurements to put first.
 ---@param given table
 ---@return vea.Results
 function M.sweep(given)
     local settings = options.check(given, SCHEMA, "vea.sweep")
     local plan = plans.make(settings.axes)
-    plan.settings, plan.columns = {}, {}
+    local ignored = {}
+    for _, name in pairs(settings.ignore or {}) do
+        ignored[options.value(name, { type = "string" }, "vea.sweep: an entry of ignore")] = true
+    end
+    plan.settings, plan.columns = dependencies.flags(ignored), {}
     for name, value in pairs(settings.settings or {}) do
         options.value(name, { type = "string" }, "vea.sweep: the name of a setting")
         plan.settings[name] = options.value(value, plans.SCALAR, "vea.sweep: the setting " .. name)
@@ -184,8 +190,10 @@ function M.sweep(given)
     end
     local shard = choose_shard(settings.shard)
     local path = settings.results == nil and results_path_from_flag() or settings.results
+    -- A checksum reads all of a file, so it is taken only for rows that may be resumed or merged.
+    local watch = (path or shard.count > 1 or flag("json")) and dependencies.watch(plan, ignored) or nil
     local journal = path and journals.open(path, plan) or nil
-    local found = results.new(plan, run_points(plan, shard, settings.run, journal))
+    local found = results.new(plan, run_points(plan, shard, settings.run, journal, watch))
     local failures = found:failures()
     if failures[1] then
         local place = plans.key(plan.axes, failures[1])

@@ -71,6 +71,7 @@ function M.handler(settings)
     on({ "file", "start" }, function(file)
         io.write(file.name, " ")
     end)
+    on({ "test", "start" }, require("vea.base.invocation").forget) -- or a sweep would depend on earlier tests
     on({ "test", "end" }, function(_, _, status)
         io.write(marks[status] or "F")
     end)

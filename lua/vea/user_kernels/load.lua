@@ -2,6 +2,7 @@
 
 local callables = require "vea.user_kernels.python.callable"
 local compile = require "vea.user_kernels.compile"
+local invocation = require "vea.base.invocation"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 
@@ -47,6 +48,7 @@ end
 ---@return string
 function M.kernel(path, given)
     options.value(path, { type = "string" }, "vea.kernel: the path")
+    invocation.note_read((path:gsub("%.py:[^/]*$", ".py")))
     return (M.language(path) == "python" and callables or compile).kernel(path, given)
 end
 

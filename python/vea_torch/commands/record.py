@@ -6,13 +6,17 @@ vea-record -o FILE --script YOURS.py [ARGS]    runs any script of yours, unchang
 
 import argparse
 import runpy
+import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 import vea_torch
 
+from .. import outputs
+from ..recording import Recording
 from . import language_model
 
 
@@ -34,7 +38,7 @@ def run_script(words: list[str]) -> None:
             raise
 
 
-def main() -> None:
+def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the safetensors file to write")
     parser.add_argument("--layers", type=numbers, help="such as 0,14,29 (all)")
@@ -48,33 +52,66 @@ def main() -> None:
     parser.add_argument("--pad", choices=("left", "right"), default="left", help="the side of their padding")
     parser.add_argument("--script", nargs=argparse.REMAINDER, help="a script and its arguments; give it last")
     args = parser.parse_args()
-    if not args.output.resolve().parent.is_dir():
-        parser.error(f"cannot write {args.output}: there is no such folder")
     if args.script is not None and not (args.script and Path(args.script[0]).is_file()):
         parser.error("--script needs a Python file")
     if args.script and args.batch > 1:
         parser.error("--batch is for --model: a script makes its own")
+    try:
+        for word in args.script or [args.text]:
+            outputs.declare_input(word)
+            outputs.declare_input(str(word).rpartition("=")[2])  # as in --data=FILE
+        outputs.declare_output(args.output, "recording", "--output")
+    except OSError as cause:
+        parser.error(str(cause))
+    return args
 
+
+def prepare(args: argparse.Namespace) -> tuple[Callable[[], None], dict[str, str]]:
+    """What to run under the recorder, and the notes that describe it."""
     if args.script:
-        notes = {"script": Path(args.script[0]).name}
-        with vea_torch.record(layers=args.layers, steps=args.steps) as recording:
-            run_script(args.script)
-    else:
-        model, tokens = language_model.load(args, with_head=False)
-        notes = {"model": args.model, "text": args.text.name, "tokens": str(tokens.numel())}
-        with torch.no_grad(), vea_torch.record(layers=args.layers, steps=args.steps) as recording:
+        return lambda: run_script(args.script), {"script": Path(args.script[0]).name}
+    model, tokens = language_model.load(args, with_head=False)
+    notes = {"model": args.model, "text": args.text.name, "tokens": str(tokens.numel())}
+    if args.batch > 1:
+        notes["batch"] = f"{args.batch}, padded on the {args.pad}"
+
+    def run() -> None:
+        with torch.no_grad():
             if args.batch == 1:
                 model(tokens)
             else:
-                notes["batch"] = f"{args.batch}, padded on the {args.pad}"
                 model(**language_model.padded_batch(tokens, args.batch, args.pad))
-    try:
-        recording.save(args.output, notes)
-    except (OSError, ValueError) as cause:
-        raise SystemExit(f"vea-record: {cause}") from None
+
+    return run, notes
+
+
+def describe(recording: Recording) -> None:
     for name, reason in recording.flagged.items():
         print(f"{name} is flagged as unsupported: {reason}", file=sys.stderr)
     for model_name in dict.fromkeys(name.partition(":")[0] for name in recording.modules if ":" in name):
         paths = [name.partition(":")[2] for name in recording.modules if name.startswith(f"{model_name}:")]
         print(f"{model_name}: {', '.join(paths if len(paths) < 4 else [paths[0], '...', paths[-1]])}")
-    print(f"{args.output}: {len(recording.calls)} calls, {args.output.stat().st_size:,} bytes")
+
+
+def main() -> None:
+    args = parse()
+    path = args.output.absolute()
+    run, notes = prepare(args)
+    is_running = is_interrupted = False
+    try:
+        with vea_torch.record(path, layers=args.layers, steps=args.steps, metadata=notes) as recording:
+            is_running = True
+            run()
+            is_running = False
+    except KeyboardInterrupt:
+        is_interrupted = True
+    except (OSError, ValueError) as cause:
+        if is_running:  # the script's own error, which needs its traceback
+            raise
+        raise SystemExit(f"vea-record: {cause}") from None
+    if recording.calls:
+        describe(recording)
+        print(f"{args.output}: {len(recording.calls)} calls, {path.stat().st_size:,} bytes")
+    if is_interrupted:
+        print("vea-record: interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
