@@ -1,47 +1,31 @@
 """Following a plan that `vea report --plan` wrote: a setting for each layer of one model."""
 
 import functools
-import hashlib
 import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 from . import launch
 from .layers import Layer, Place, recorded_number
 from .library import variants
-from .masks import is_capturing
+from .model_id import digest, is_same_model, model_id
 from .problem import Pattern, Problem, Request
 from .quantizer import Quantizer
 
 FORMAT, VERSION = "vea-plan", 1
 MOST_BYTES = 16 << 20
 PYTORCH = "pytorch"
-SIGNS = 256
+PLAN_FIELDS = ("format", "version", "vea", "bound", "recording", "layers")
+LAYER_FIELDS = (
+    *("name", "module", "call"),
+    *("model", "model_id", "heads", "kv_heads", "head_dim"),
+    *("variant", "options", "rel_l1", "reason"),
+)
 
 PlanLike = str | os.PathLike[str] | Mapping[str, Any]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def model_id(model: nn.Module) -> str:
-    """SHAPES-SIGNS, which tells checkpoints apart in any dtype. SIGNS is empty if no weight can be read."""
-    weights = [(name.replace("_orig_mod.", ""), weight) for name, weight in model.named_parameters()]
-    shapes = _digest(repr([(name, tuple(weight.shape)) for name, weight in weights]))
-    first: Tensor | None = next((weight.data for _, weight in weights if weight.dim() > 1), None)
-    if type(first) is not Tensor or first.is_meta or first.element_size() < 2 or is_capturing(first):
-        return f"{shapes}-"
-    with torch.no_grad():
-        return f"{shapes}-{_digest(repr(first.flatten()[-SIGNS:].signbit().tolist()))}"
-
-
-def _is_same_model(planned: str, running: str) -> bool:
-    return planned.startswith(running) or running.startswith(planned)
 
 
 class Setting(NamedTuple):
@@ -57,14 +41,29 @@ class Setting(NamedTuple):
     quantizer: Quantizer
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"it gives the field {name!r:.40} twice in one object")
+        fields[name] = value
+    return fields
+
+
+def _check_fields(entry: Mapping[str, Any], known: tuple[str, ...], owner: str) -> None:
+    for name in entry:
+        if name not in known:
+            raise ValueError(f"{owner} has the unknown field {name!r:.40}; the fields are {', '.join(known)}")
+
+
 def _read(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise ValueError(f"it has more than {MOST_BYTES >> 20} MiB")
     try:
-        return json.loads(data)  # which takes a BOM, and UTF-16
-    except (ValueError, RecursionError) as cause:
+        return json.loads(data, object_pairs_hook=_without_repeats)  # which takes a BOM, and UTF-16
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as cause:
         raise ValueError(f"it is not JSON ({cause})") from None
 
 
@@ -89,6 +88,7 @@ def _setting(entry: Any) -> Setting:
         raise ValueError("each of its layers must be an object")
     name, variant = _field(entry, "name", str) or "", _field(entry, "variant", str)
     module, options = _field(entry, "module", str), _field(entry, "options", dict) or {}
+    _check_fields(entry, LAYER_FIELDS, module or name or "a layer")
     if module is None and recorded_number(name) is None:
         raise ValueError(f'a layer needs a module, or a name such as "layers.0", not {name!r:.40}')
     if variant != PYTORCH and variant not in variants():
@@ -107,14 +107,39 @@ def _setting(entry: Any) -> Setting:
     return Setting(name, module, model, identity, call, head_dim, variant, quantizer)
 
 
+def _check_each_layer_once(settings: list[Setting]) -> None:
+    names: set[int | str] = set()
+    by_module: dict[tuple[str | None, str, int], list[Setting]] = {}
+    for setting in settings:
+        number = recorded_number(setting.name)
+        name = setting.name if number is None else number
+        if setting.name and name in names:
+            raise ValueError(f"it names the layer {setting.name} twice")
+        names.add(name)
+        if setting.module is not None:
+            earlier = by_module.setdefault((setting.model, setting.module, setting.call), [])
+            if any(_is_repeat(other, setting) for other in earlier):
+                raise ValueError(f"it names the module {setting.module or setting.model} twice")
+            earlier.append(setting)
+
+
+def _is_repeat(one: Setting, other: Setting) -> bool:
+    """Of one module path. Two copies of a model in one recording rightly give it equal lines."""
+    is_copy = one.name != other.name and one == other._replace(name=one.name)
+    return not is_copy and is_same_model(one.model_id or "", other.model_id or "")
+
+
 def _settings(plan: Any) -> list[Setting]:
     if not isinstance(plan, Mapping) or plan.get("format") != FORMAT:
         raise ValueError(f'its format is not "{FORMAT}": write one with vea report FILE --plan PLAN')
     if type(plan.get("version")) is not int or plan["version"] != VERSION:
         raise ValueError(f"it has version {plan.get('version')!r:.40}, and this vea_torch reads {VERSION}")
+    _check_fields(plan, PLAN_FIELDS, "it")
     if not isinstance(plan.get("layers"), list) or not plan["layers"]:
         raise ValueError("it has no layers")
-    return [_setting(entry) for entry in plan["layers"]]
+    settings = [_setting(entry) for entry in plan["layers"]]
+    _check_each_layer_once(settings)
+    return settings
 
 
 class Plan:
@@ -128,7 +153,7 @@ class Plan:
         self._of_models: dict[object, list[Setting]] = {}
 
     def digest(self) -> str:
-        return _digest(repr(self.settings))
+        return digest(repr(self.settings))
 
     def _mismatch(self, how: str) -> ValueError:
         return ValueError(f"{self._name} is for another model: {how}")
@@ -140,7 +165,7 @@ class Plan:
             return settings
         if place.holder not in self._of_models:
             running = model_id(place.holder)
-            settings = [setting for setting in settings if _is_same_model(setting.model_id or "", running)]
+            settings = [setting for setting in settings if is_same_model(setting.model_id or "", running)]
             if not settings:
                 raise self._mismatch(f"this {place.model} has other weights than the one that was recorded")
             paths = {path.replace("._orig_mod", "") for path, _ in place.holder.named_modules()}

@@ -1,6 +1,7 @@
 """Following a plan."""
 
 import copy
+import itertools
 import json
 import random
 
@@ -80,10 +81,28 @@ def test_a_plan_for_another_model_is_an_error(model, plan, x):
             other(x)
 
 
+def test_a_plan_tells_any_changed_weight_from_a_change_of_dtype(model, plan, x):
+    for dtypes in itertools.product((torch.float32, torch.bfloat16, torch.float16), repeat=2):
+        assert plans.is_same_model(*(plans.model_id(copy.deepcopy(model).to(dtype)) for dtype in dtypes))
+    edits = (
+        lambda w: w.mul_(1.1),
+        lambda w: w.mul_(256),
+        lambda w: w[0].mul_(30),
+        lambda w: w.copy_(w.flip(0)),
+    )
+    for (name, weight), edit in itertools.product(model.named_parameters(), edits):
+        if weight.dim() > 1:
+            other = copy.deepcopy(model)
+            edit(other.get_parameter(name))
+            with pytest.raises(ValueError, match="other weights"), vea_torch.swap(plan=plan):
+                other(x)
+
+
 def test_a_wrong_plan_is_refused_before_the_model_runs(plan, tmp_path):
     files = {
         "not JSON": b"<html>",
         r"not JSON \(max": b"[" * 100_000,
+        "'variant' twice": b'{"layers": [{"variant": "pytorch", "variant": "hopper"}]}',
         "16 MiB": b" " * (plans.MOST_BYTES + 1),
     }
     for index, data in enumerate(files.values()):
@@ -92,6 +111,10 @@ def test_a_wrong_plan_is_refused_before_the_model_runs(plan, tmp_path):
         *(({"plan": tmp_path / str(index)}, cause) for index, cause in enumerate(files)),
         ({"plan": plan | {"version": 2}}, "version 2"),
         ({"plan": plan | {"format": "vea-report"}}, "format"),
+        ({"plan": plan | {"bounds": 1}}, "unknown field 'bounds'"),
+        ({"plan": changed(plan, option={"rotate": True})}, "layers.0 has the unknown field 'option'"),
+        ({"plan": plan | {"layers": plan["layers"] * 2}}, "the layer layers.1 twice"),
+        ({"plan": changed(plan, module="layers.0")}, "the module layers.0 twice"),
         ({"plan": changed(plan, variant="kernel.py")}, "unknown variant"),
         ({"plan": changed(plan, options={"spin": True})}, "unknown option 'spin'"),
         ({"plan": changed(plan, options={"v_range": -1})}, "in layers.0, v_range is -1"),
