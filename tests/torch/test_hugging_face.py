@@ -80,6 +80,15 @@ def test_auto_trains_and_a_named_variant_says_that_it_cannot():
             tiny.prefill(tiny.build("llama", "vea_hopper"))
 
 
+def test_layers_that_are_compiled_one_by_one_take_the_mask():
+    model = tiny.build("gemma2", "vea_hopper")
+    want = tiny.prefill(model)
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    assert same_bits(tiny.prefill(model), want)
+
+
 def test_a_follower_is_imported_with_its_library_in_either_order(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
