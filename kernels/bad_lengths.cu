@@ -18,12 +18,12 @@ static __device__ bool sees_bad_offset(const int32_t *offsets, int32_t sequences
 
 // A block for each batch entry. Bad offsets let sequences overlap, so they spoil all that are packed.
 extern "C" __global__ void vea_mark_bad_lengths(const __grid_constant__ vea_launch launch) {
-    const vea_sight &sight = launch.sight;
+    const vea_mask &mask = launch.mask;
     const int32_t batch = blockIdx.x;
-    const bool is_bad = length_is_bad(sight.kv_lens, batch, sight.kv_len) ||
-                        length_is_bad(sight.q_lens, batch, sight.q_len) ||
-                        sees_bad_offset(sight.cu_seqlens_q, sight.sequences, sight.q_len) ||
-                        sees_bad_offset(sight.cu_seqlens_k, sight.sequences, sight.kv_len);
+    const bool is_bad = length_is_bad(mask.kv_lens, batch, mask.kv_len) ||
+                        length_is_bad(mask.q_lens, batch, mask.q_len) ||
+                        sees_bad_offset(mask.cu_seqlens_q, mask.sequences, mask.q_len) ||
+                        sees_bad_offset(mask.cu_seqlens_k, mask.sequences, mask.kv_len);
     if (!__syncthreads_or(is_bad))
         return;
 

@@ -3,21 +3,22 @@
 #include <math.h>
 #include <string.h>
 
-#include "attention/variant.h"
 #include "fail.h"
-#include "sight/pattern.h"
+#include "mask/pattern.h"
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
+#include "variants/variant.h"
 
 static const vea_groups single_rows = {1, 1, 1};
 
-static const char *name_of(vea_granularity granularity) {
-    static const char *const names[VEA_GRANULARITY_COUNT] = {"auto", "block", "warp", "thread"};
-    return granularity == VEA_PER_ROW ? "row" : names[granularity];
+const char *vea_granularity_name(vea_granularity granularity) {
+    static const char *const names[VEA_PER_ROW + 1] = {"auto", "block", "warp",
+                                                       "thread", [VEA_PER_ROW] = "row"};
+    return (uint32_t)granularity <= VEA_PER_ROW ? names[granularity] : NULL;
 }
 
-int64_t vea_group_count(const vea_sight *sight, vea_groups groups, int32_t rows) {
-    return (int64_t)vea_piece_count(sight, rows, groups.span) * groups.ways;
+int64_t vea_group_count(const vea_mask *mask, vea_groups groups, int32_t rows) {
+    return (int64_t)vea_piece_count(mask, rows, groups.span) * groups.ways;
 }
 
 static vea_groups q_groups_at(const vea_geometry *geometry, vea_granularity granularity) {
@@ -31,8 +32,8 @@ static vea_status check_granularity(const vea_variant *variant, const vea_geomet
     if (granularity != VEA_GRANULARITY_AUTO && q_groups_at(geometry, granularity).span == 0)
         return vea_fail(VEA_UNSUPPORTED,
                         "'%s' does not take %sgranularity '%s': quantize with its default, '%s'",
-                        variant->info.name, of_q ? "q_" : "", name_of(granularity),
-                        name_of(variant->info.defaults->granularity));
+                        variant->info.name, of_q ? "q_" : "", vea_granularity_name(granularity),
+                        vea_granularity_name(variant->info.defaults->granularity));
     return VEA_OK;
 }
 
@@ -70,8 +71,8 @@ static vea_status check_factor(const char *name, double value) {
     return vea_fail(VEA_INVALID, "%s is %g, and must be positive and within FP32's range", name, value);
 }
 
-static vea_status check_options(const vea_variant *variant, const vea_problem_v2 *problem,
-                                const vea_quantize_options_v2 *options) {
+static vea_status check_options(const vea_variant *variant, const vea_problem *problem,
+                                const vea_quantize_options *options) {
     VEA_TRY(check_factor("v_range", options->v_range));
     VEA_TRY(check_factor("q_clip", options->q_clip));
     VEA_TRY(check_factor("k_clip", options->k_clip));
@@ -88,13 +89,13 @@ static vea_status check_options(const vea_variant *variant, const vea_problem_v2
     return VEA_OK;
 }
 
-vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem_v2 *problem,
-                                 const vea_quantize_options_v2 *options, vea_quantize_plan *plan) {
-    *plan = (vea_quantize_plan){.sizes.size = sizeof plan->sizes};
-    VEA_TRY(vea_problem_sizes_v2(problem, &plan->sizes));
+vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
+                                 const vea_quantize_options *options, vea_quantize_plan *plan) {
+    *plan = (vea_quantize_plan){0};
+    VEA_TRY(vea_problem_sizes(problem, &plan->sizes));
     VEA_TRY(vea_variant_takes(variant, 0));
     options = options ? options : variant->info.defaults;
-    VEA_CHECK_STRUCT(vea_quantize_options_v2, options);
+    VEA_CHECK_GIVEN(options);
     plan->options = *options;
     const vea_granularity granularity =
         options->granularity ? options->granularity : variant->info.defaults->granularity;
@@ -117,17 +118,17 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem_v
 /* ---- From inputs ---- */
 
 /* Do the scales have the count that `wanted` needs and, where it is known how they were `made`, its rows? */
-static bool scales_suit(const vea_tensor *scales, const vea_sight *sight, int32_t heads, int32_t rows,
+static bool scales_suit(const vea_tensor *scales, const vea_mask *mask, int32_t heads, int32_t rows,
                         vea_groups made, vea_groups wanted) {
     if (wanted.span == 0 ||
-        vea_tensor_count(scales) != (int64_t)sight->batch * heads * vea_group_count(sight, wanted, rows))
+        vea_tensor_count(scales) != (int64_t)mask->batch * heads * vea_group_count(mask, wanted, rows))
         return false;
     const bool one_group = made.ways == 1 && wanted.ways == 1 && rows <= made.span && rows <= wanted.span;
     return made.span == 0 || one_group || memcmp(&made, &wanted, sizeof made) == 0;
 }
 
-static vea_status refuse_scales(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                                const vea_sight *sight, const vea_geometry *geometry) {
+static vea_status refuse_scales(const vea_variant *variant, const vea_inputs *inputs, const vea_mask *mask,
+                                const vea_geometry *geometry) {
     const vea_granularity of_k =
         inputs->granularity ? inputs->granularity : variant->info.defaults->granularity;
     const vea_granularity of_q = inputs->q_granularity ? inputs->q_granularity : of_k;
@@ -135,16 +136,16 @@ static vea_status refuse_scales(const vea_variant *variant, const vea_inputs_v2 
         VEA_INVALID,
         "the groups of q_scale and k_scale (%lld and %lld a head) do not suit '%s', which takes "
         "%lld and %lld a head at granularity '%s': quantize the problem for this variant",
-        (long long)(vea_tensor_count(&inputs->q_scale) / sight->batch / sight->heads),
-        (long long)(vea_tensor_count(&inputs->k_scale) / sight->batch / sight->kv_heads), variant->info.name,
-        (long long)vea_group_count(sight, q_groups_at(geometry, of_q), sight->q_len),
-        (long long)vea_group_count(sight, geometry->k_groups[of_k], sight->kv_len), name_of(of_k));
+        (long long)(vea_tensor_count(&inputs->q_scale) / mask->batch / mask->heads),
+        (long long)(vea_tensor_count(&inputs->k_scale) / mask->batch / mask->kv_heads), variant->info.name,
+        (long long)vea_group_count(mask, q_groups_at(geometry, of_q), mask->q_len),
+        (long long)vea_group_count(mask, geometry->k_groups[of_k], mask->kv_len), vea_granularity_name(of_k));
 }
 
 /* Unless the inputs say otherwise, Q has K's granularity, or else a scale for each row. */
-static vea_status match_granularity(const vea_variant *variant, const vea_inputs_v2 *inputs,
+static vea_status match_granularity(const vea_variant *variant, const vea_inputs *inputs,
                                     vea_quantize_plan *plan) {
-    const vea_sight sight = vea_sight_of(inputs->pattern, &plan->sizes);
+    const vea_mask mask = vea_mask_of(inputs->pattern, &plan->sizes);
     const vea_geometry *geometry = &plan->geometry;
     const int32_t rounds = variant->info.features & VEA_FEATURE_Q_GRANULARITY ? 2 : 1;
     for (int32_t round = 0; round < rounds; round++) {
@@ -153,20 +154,19 @@ static vea_status match_granularity(const vea_variant *variant, const vea_inputs
                                          : round               ? VEA_PER_ROW
                                                                : of_k;
             if ((inputs->granularity == VEA_GRANULARITY_AUTO || inputs->granularity == of_k) &&
-                scales_suit(&inputs->q_scale, &sight, sight.heads, sight.q_len, inputs->q_groups,
+                scales_suit(&inputs->q_scale, &mask, mask.heads, mask.q_len, inputs->q_groups,
                             q_groups_at(geometry, of_q)) &&
-                scales_suit(&inputs->k_scale, &sight, sight.kv_heads, sight.kv_len, inputs->k_groups,
+                scales_suit(&inputs->k_scale, &mask, mask.kv_heads, mask.kv_len, inputs->k_groups,
                             geometry->k_groups[of_k]))
                 return settle_groups(variant, of_k, of_q, plan);
         }
     }
-    return refuse_scales(variant, inputs, &sight, geometry);
+    return refuse_scales(variant, inputs, &mask, geometry);
 }
 
-vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                              vea_quantize_plan *plan) {
-    *plan = (vea_quantize_plan){.sizes.size = sizeof plan->sizes};
-    VEA_TRY(vea_inputs_sizes_v2(inputs, &plan->sizes));
+vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan) {
+    *plan = (vea_quantize_plan){0};
+    VEA_TRY(vea_inputs_sizes(inputs, &plan->sizes));
     VEA_TRY(vea_variant_takes(variant, 0));
     plan->qk_dtype = inputs->q.dtype;
     const bool is_wide = variant->info.features & VEA_FEATURE_WIDE_QK;
@@ -186,8 +186,8 @@ vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs_v2 *i
     return VEA_OK;
 }
 
-vea_status vea_inputs_granularity_v2(const vea_variant *variant, const vea_inputs_v2 *inputs,
-                                     vea_granularity *granularity, vea_granularity *q_granularity) {
+vea_status vea_inputs_granularity(const vea_variant *variant, const vea_inputs *inputs,
+                                  vea_granularity *granularity, vea_granularity *q_granularity) {
     vea_quantize_plan plan;
     VEA_TRY(vea_plan_of_inputs(variant, inputs, &plan));
     *granularity = plan.options.granularity;

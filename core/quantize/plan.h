@@ -5,7 +5,7 @@
 #include "contract.h"
 #include "vea.h"
 
-/* The tensors between a problem and a kernel. Those up to VEA_PART_BALANCE are a vea_inputs_v2's. */
+/* The tensors between a problem and a kernel. Those up to VEA_PART_BALANCE are a vea_inputs's. */
 typedef enum vea_part {
     VEA_PART_Q,
     VEA_PART_K,
@@ -34,8 +34,8 @@ typedef enum vea_part {
 
 /* A checked request. A quantizer fills the parts that are given, and leaves out the work for the others. */
 typedef struct vea_quantize_plan {
-    vea_sizes_v2 sizes;
-    vea_quantize_options_v2 options; /* with both granularities settled */
+    vea_sizes sizes;
+    vea_quantize_options options; /* with both granularities settled */
     vea_geometry geometry;
     int32_t padded_v_dim;
     vea_groups q_groups, k_groups;
@@ -45,5 +45,10 @@ typedef struct vea_quantize_plan {
     bool scales_v_tiles;
     bool kv_is_kept; /* the parts of K and V hold what an earlier call put there */
 } vea_quantize_plan;
+
+/* Contiguous scales [batch, head, group], as a kernel takes them. */
+static inline vea_row_scales vea_row_scales_of(const vea_tensor *scales, vea_groups groups) {
+    return (vea_row_scales){scales->data, (int32_t)scales->shape[2], groups.span, groups.ways, groups.run};
+}
 
 #endif

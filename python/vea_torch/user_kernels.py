@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import abi, library, plain, program
+from . import library, plain, program
 from .backends import Backend
 from .errors import UnsupportedError
 from .problem import DEFAULT_BLOCK_SIZE, Pattern, Problem, Request, Result
@@ -30,7 +30,7 @@ PASSED_AS_THEY_ARE = (
     "cu_seqlens_q",
     "cu_seqlens_k",
 )
-COMPILE = 'local name = vea.kernel(given); return require("vea.kernels.compile").registered[name]'
+COMPILE = 'local name = vea.kernel(given); return require("vea.user_kernels.compile").registered[name]'
 
 
 def _named_keywords(function: Callable[..., Any]) -> set[str]:
@@ -94,7 +94,7 @@ class Function(Backend):
         return out, lse
 
 
-class UserKernel(abi.Sized):
+class UserKernel(ctypes.Structure):
     _fields_ = (
         *((name, c_char_p) for name in ("name", "entry", "clock_roles")),
         *((name, c_char_p * 3) for name in ("image_paths", "library_paths")),
@@ -119,7 +119,7 @@ def _compiled(path: Path) -> str:
         elif isinstance(value, list):
             fields[name] = (c_char_p * 3)(*map(os.fsencode, value))
     library.check(
-        library.core().vea_variant_register_v2(ctypes.byref(UserKernel(**fields)), ctypes.byref(c_void_p()))
+        library.core().vea_variant_register(ctypes.byref(UserKernel(**fields)), ctypes.byref(c_void_p()))
     )
     return str(path)
 

@@ -3,6 +3,7 @@
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
+local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local tensors = require "vea.tensors.tensor"
@@ -18,12 +19,13 @@ local C = core.C
 local M = {}
 
 local LAYOUTS = { bhnd = C.VEA_BHND, bnhd = C.VEA_BNHD }
-local GRANULARITY_CODES =
-    { block = C.VEA_PER_BLOCK, warp = C.VEA_PER_WARP, thread = C.VEA_PER_THREAD, row = C.VEA_PER_ROW }
 local TENSOR = { type = "tensor", required = true }
 
 --- The names of the granularities, in the order of vea_granularity from 1.
-M.granularities = { "block", "warp", "thread" }
+M.granularities = {}
+for code = 1, C.VEA_GRANULARITY_COUNT - 1 do
+    M.granularities[code] = ffi.string(C.vea_granularity_name(code))
+end
 
 --- Those that Q may have of its own.
 M.q_granularities = { "row", unpack(M.granularities) }
@@ -39,6 +41,9 @@ M.setting_schema =
 
 ---@type table<string, vea.Rule>
 M.schema = options.merge(M.operand_schema, M.setting_schema)
+
+---@type vea.Kind
+M.problem_kind = { name = "problem", schema = M.schema }
 
 --- What inputs take over from their problem, and a run from either.
 ---@param source vea.Patterned
@@ -59,18 +64,14 @@ end
 ---@param name string?
 ---@return any
 function M.granularity_code(name)
-    return GRANULARITY_CODES[name] or C.VEA_GRANULARITY_AUTO
+    return name and C["VEA_PER_" .. name:upper()] or C.VEA_GRANULARITY_AUTO
 end
 
 --- The name of a vea_granularity; nil for the one that leaves the choice to the variant.
 ---@param code any
 ---@return string?
 function M.granularity_name(code)
-    for name, known in pairs(GRANULARITY_CODES) do
-        if known == code then
-            return name
-        end
-    end
+    return code ~= C.VEA_GRANULARITY_AUTO and ffi.string(C.vea_granularity_name(code)) or nil
 end
 
 --- `v_dim` is a field only where it differs, so that scripts which compare or list sizes need not know it.
@@ -85,8 +86,8 @@ local Sizes = {
 ---@param struct ffi.cdata*
 ---@return vea.Sizes
 local function sizes_of(kind, struct)
-    local sizes = core.sized("vea_sizes_v2")
-    core.call("vea_" .. kind.name .. "_sizes_v2", struct, sizes)
+    local sizes = core.struct("vea_sizes")
+    core.call("vea_" .. kind.name .. "_sizes", struct, sizes)
     return setmetatable({
         batch = sizes.batch,
         heads = sizes.heads,
@@ -124,9 +125,6 @@ end
 ---@param checked table<string, any>
 ---@param caller string
 local function settle_arrays(checked, caller)
-    if checked.block_size and not checked.block_mask then
-        errors.raise("%s: block_size describes a block_mask, and there is none", caller)
-    end
     checked.block_size = checked.block_size or checked.block_mask and pattern.default_block_size
     for name, rule in pairs(pattern.schema) do
         if rule.each and checked[name] and not tensors.is(checked[name]) then
@@ -136,24 +134,6 @@ local function settle_arrays(checked, caller)
                 or numbers
         end
     end
-end
-
----@param counts? vea.Tensor
----@param length integer
----@param batch integer
----@param label string
-local function check_counts(counts, length, batch, label)
-    if not counts or #counts.shape ~= 1 then
-        return -- the core names a wrong rank
-    elseif counts.shape[1] ~= batch then
-        local message = "%s needs one count for each of the %d batch entries, not %d"
-        errors.raise(message, label, batch, counts.shape[1])
-    end
-    numbers_of(
-        counts:totable(),
-        { axes = { "batch" }, each = { type = "integer", min = 0, max = length } },
-        label
-    )
 end
 
 --- Libraries differ on what `causal = true` means when there are not as many queries as keys.
@@ -189,7 +169,7 @@ local patterns = setmetatable({}, { __mode = "k" })
 function M.settle(kind, fields, is_new)
     local caller = "vea." .. kind.name
     local checked = options.check(options.pick(fields, kind.schema), kind.schema, caller)
-    local struct = core.sized("vea_" .. kind.name .. "_v2", { layout = LAYOUTS[checked.layout] })
+    local struct = core.struct("vea_" .. kind.name, { layout = LAYOUTS[checked.layout] })
     for name, value in pairs(checked) do
         if tensors.is(value) and not pattern.schema[name] then
             struct[name] = tensors.struct(value, caller .. ": " .. name)
@@ -198,17 +178,11 @@ function M.settle(kind, fields, is_new)
         end
     end
     settle_arrays(checked, caller)
-    local function attach(settled)
-        patterns[struct] = pattern.fill(settled, caller)
-        struct.pattern = patterns[struct]
-        return sizes_of(kind, struct)
-    end
-
-    local sizes = attach(options.merge(checked, { kv_lens = false, q_lens = false }))
-    check_counts(checked.kv_lens, sizes.kv_len, sizes.batch, caller .. ": kv_lens")
-    check_counts(checked.q_lens, sizes.q_len, sizes.batch, caller .. ": q_lens")
-    checked.scale = checked.scale or (1 / math.sqrt(sizes.head_dim))
-    checked.sizes = attach(checked)
+    patterns[struct] = pattern.fill(checked, caller)
+    struct.pattern = patterns[struct]
+    checked.sizes = sizes_of(kind, struct)
+    checked.scale = checked.scale or (1 / math.sqrt(checked.sizes.head_dim))
+    patterns[struct].scale = checked.scale
     if is_new then
         core.call("vea_pattern_check_values", pattern.struct(checked))
     end

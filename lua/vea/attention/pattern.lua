@@ -49,23 +49,24 @@ local tensors = require "vea.tensors.tensor"
 
 local M = {}
 
+-- These rules only see that a value fits its C type, where 0 may mean none. The core checks the rest.
 local LARGEST = 2 ^ 31 - 1
-local COUNT, SIZE = { type = "integer", min = 0, max = LARGEST }, { type = "integer", min = 1, max = LARGEST }
-local REACH = { type = "integer", min = -1, max = LARGEST }
+local INT32 = { type = "integer", min = -LARGEST, max = LARGEST }
+local SIZE = { type = "integer", min = 1, max = LARGEST }
 local NUMBER = { type = "number", one_of = { -math.huge } }
 local BY_HEAD = { "batch", "head" }
-local OFFSETS = { type = "table|tensor", feature = "cu_seqlens", axes = {}, dtype = "i32", each = COUNT }
+local OFFSETS = { type = "table|tensor", feature = "cu_seqlens", axes = {}, dtype = "i32", each = INT32 }
 local CAUSAL = { [false] = "VEA_NOT_CAUSAL", top_left = "VEA_TOP_LEFT", bottom_right = "VEA_BOTTOM_RIGHT" }
 
 ---@type table<string, vea.PatternRule>
 M.schema = {
     causal = { one_of = { false, true, "top_left", "bottom_right" }, default = false },
-    scale = { type = "number", min = 0 },
-    kv_lens = { type = "table|tensor", axes = { "batch" }, dtype = "i32", each = COUNT },
-    q_lens = { type = "table|tensor", feature = "q_lens", axes = { "batch" }, dtype = "i32", each = COUNT },
+    scale = { type = "number" },
+    kv_lens = { type = "table|tensor", axes = { "batch" }, dtype = "i32", each = INT32 },
+    q_lens = { type = "table|tensor", feature = "q_lens", axes = { "batch" }, dtype = "i32", each = INT32 },
     cu_seqlens_q = OFFSETS,
     cu_seqlens_k = OFFSETS,
-    window = { type = "table", feature = "window", pair = { "left", "right" }, each = REACH },
+    window = { type = "table", feature = "window", pair = { "left", "right" }, each = INT32 },
     mask = { type = "tensor", feature = "mask", axes = BY_HEAD },
     bias = { type = "tensor", feature = "bias", axes = BY_HEAD },
     block_mask = { type = "tensor", feature = "block_mask", axes = BY_HEAD },
@@ -75,7 +76,7 @@ M.schema = {
 }
 
 --- The rows and keys of a block of `block_mask`, unless `block_size` is given.
-M.default_block_size = { 64, 128 }
+M.default_block_size = { core.C.VEA_DEFAULT_BLOCK_ROWS, core.C.VEA_DEFAULT_BLOCK_KEYS }
 
 --- The features of the fields that are there, as a sorted list.
 ---@param present table<string, any>
@@ -137,7 +138,7 @@ end
 ---@param caller string
 ---@return any
 function M.fill(settled, caller)
-    local struct = core.sized("vea_pattern")
+    local struct = core.struct("vea_pattern")
     for _, name in ipairs(M.tensor_names) do
         if settled[name] then
             struct[name] = tensors.struct(settled[name], caller .. ": " .. name)
@@ -151,12 +152,12 @@ function M.fill(settled, caller)
     return struct
 end
 
---- The vea_pattern and the vea_sizes_v2. They borrow the holder's tensors.
+--- The vea_pattern and the vea_sizes. They borrow the holder's tensors.
 ---@param holder vea.Patterned
 ---@return any pattern, any sizes
 function M.struct(holder)
     local struct = M.fill(options.check(M.of(holder), M.schema, "the pattern"), "the pattern")
-    local sizes, offsets = core.sized("vea_sizes_v2", holder.sizes), holder.cu_seqlens_q
+    local sizes, offsets = core.struct("vea_sizes", holder.sizes), holder.cu_seqlens_q
     sizes.v_dim, sizes.sequences = holder.sizes.v_dim, offsets and offsets.shape[1] - 1 or sizes.batch
     return struct, sizes
 end
@@ -264,7 +265,7 @@ end
 ---@return boolean
 local function has_same_bits(one, other)
     local left, right, matches = one:to("cpu"), other:to("cpu"), ffi.new("vea_matches") --[[@as any]]
-    core.call("vea_find_differences", tensors.struct(left), tensors.struct(right), nil, matches)
+    core.call("vea_find_differences", tensors.struct(left), tensors.struct(right), nil, nil, matches)
     return matches.count == 0
 end
 

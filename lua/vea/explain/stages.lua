@@ -1,14 +1,14 @@
 --- A run's output with one stage of its arithmetic switched on, and all others in FP64.
 
 local arithmetics = require "vea.explain.arithmetics"
-local compare = require("vea.judge.compare").compare
+local compare = require("vea.compare.metrics").compare
 local core = require "vea.base.core"
 local create = require "vea.tensors.create"
 local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local launch = require "vea.attention.launch"
-local search = require "vea.judge.search"
-local severity = require("vea.judge.stretches").severity
+local search = require "vea.compare.search"
+local severity = require("vea.compare.stretches").severity
 local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
@@ -48,7 +48,7 @@ function M.attend(run, place, switches, tiles)
     for _, name in ipairs(switches) do
         mask = mask + core.C["VEA_STAGE_" .. name:upper()]
     end
-    core.call("vea_attend_with_stages_v2", head, mask, M.rounding(run), history, m)
+    core.call("vea_attend_with_stages", head, mask, M.rounding(run), history, m)
     return tensors.adopt(history.out), tensors.adopt(history.lse), tensors.adopt(m)
 end
 
@@ -82,7 +82,7 @@ local function output_with(run, place, stage, truth)
         return (saturates and truth:clamp(-F16_LARGEST, F16_LARGEST) or truth):to(run.out.dtype)
     elseif stage == "accumulate" then
         local added = ffi.new("vea_tensor")
-        core.call("vea_accumulation_error_v2", subject.new(run, place), added)
+        core.call("vea_accumulation_error", subject.new(run, place), added)
         return truth + tensors.adopt(added)
     elseif stage ~= "p" and not run.problem then
         return truth

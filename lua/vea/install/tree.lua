@@ -12,13 +12,15 @@ local version = require "vea.base.version"
 
 local M = {}
 
-local SONAME = "libvea.so.0"
+local SONAME = "libvea.so.1"
 
 --- Under the prefix, and in the checkout.
 local COPIES = {
     ["include/vea.h"] = "core/vea.h",
     ["include/vea"] = "core/vea",
     ["share/vea/experiments"] = "experiments",
+    ["share/vea/benchmarks"] = "benchmarks",
+    ["share/doc/vea/CHANGELOG.md"] = "CHANGELOG.md",
     ["share/doc/vea/docs"] = "docs",
     ["share/doc/vea/README.md"] = "README.md",
     ["share/doc/vea/LICENSE"] = "LICENSE",
