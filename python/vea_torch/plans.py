@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
@@ -15,7 +15,7 @@ from .model_id import digest, is_same_model, model_id
 from .problem import Pattern, Problem, Request
 from .quantizer import Quantizer
 
-FORMAT, VERSION = "vea-plan", 1
+FORMAT, VERSIONS = "vea-plan", (1, 2)
 MOST_BYTES = 16 << 20
 PYTORCH = "pytorch"
 PLAN_FIELDS = ("format", "version", "vea", "bound", "recording", "layers")
@@ -24,6 +24,16 @@ LAYER_FIELDS = (
     *("model", "model_id", "heads", "kv_heads", "head_dim"),
     *("variant", "options", "rel_l1", "reason"),
 )
+
+# Version 1 leaves out the options that had the defaults of vea 0.2, so these must never change.
+SAGE_DEFAULTS = {"v_range": 2.25, "q_clip": 1.0, "k_clip": 1.0, "smooth_k": True, "granularity": "warp"}
+VERSION_1_DEFAULTS = {
+    "reference": SAGE_DEFAULTS,
+    "pipelined": SAGE_DEFAULTS,
+    "hopper": SAGE_DEFAULTS | {"v_range": 448.0, "granularity": "thread"},
+    "hopper_qk16": SAGE_DEFAULTS | {"v_range": 448.0, "granularity": "block", "one_pass": True},
+}
+SWITCHES_OFF = {name: False for name, kind in get_type_hints(Quantizer).items() if kind == bool | None}
 
 PlanLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -83,7 +93,7 @@ def _try_out(variant: str, quantizer: Quantizer) -> None:
     launch.run(Problem(one, one, one, Pattern()), Request(variant, quantizer))
 
 
-def _setting(entry: Any) -> Setting:
+def _setting(entry: Any, version: int) -> Setting:
     if not isinstance(entry, Mapping):
         raise ValueError("each of its layers must be an object")
     name, variant = _field(entry, "name", str) or "", _field(entry, "variant", str)
@@ -96,6 +106,8 @@ def _setting(entry: Any) -> Setting:
     for option, value in options.items():
         if option not in Quantizer._fields or not isinstance(value, float | int | str):
             raise ValueError(f"{module or name} has the unknown option {option!r:.40} = {value!r:.40}")
+    if version == 1 and variant in VERSION_1_DEFAULTS:
+        options = SWITCHES_OFF | VERSION_1_DEFAULTS[variant] | options
     quantizer = Quantizer(**options)
     if variant != PYTORCH:
         try:
@@ -132,12 +144,12 @@ def _is_repeat(one: Setting, other: Setting) -> bool:
 def _settings(plan: Any) -> list[Setting]:
     if not isinstance(plan, Mapping) or plan.get("format") != FORMAT:
         raise ValueError(f'its format is not "{FORMAT}": write one with vea report FILE --plan PLAN')
-    if type(plan.get("version")) is not int or plan["version"] != VERSION:
-        raise ValueError(f"it has version {plan.get('version')!r:.40}, and this vea_torch reads {VERSION}")
+    if type(plan.get("version")) is not int or plan["version"] not in VERSIONS:
+        raise ValueError(f"it has version {plan.get('version')!r:.40}, and this vea_torch reads 1 and 2")
     _check_fields(plan, PLAN_FIELDS, "it")
     if not isinstance(plan.get("layers"), list) or not plan["layers"]:
         raise ValueError("it has no layers")
-    settings = [_setting(entry) for entry in plan["layers"]]
+    settings = [_setting(entry, plan["version"]) for entry in plan["layers"]]
     _check_each_layer_once(settings)
     return settings
 

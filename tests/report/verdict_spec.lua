@@ -141,7 +141,7 @@ describe("on the sample of Pythia-160m, a report", function()
             assert.near(rel_l1, entry.rel_l1, 1e-9)
             assert.is_true(rel_l1 <= 0.1)
             assert.matches("layers.%d+.attention$", entry.module)
-            local own = costs[require("vea.report.settings").name(entry.variant, entry.options)]
+            local own = costs[require("vea.report.settings").short_name(entry.variant, entry.options)]
             for _, name in ipairs(report.layers[index].met_by) do
                 assert.is_true((costs[name] or own) >= own, name)
             end
@@ -161,8 +161,8 @@ describe("vea report --plan", function()
         local result = program.run({ "report", path, "--plan", "my plan.json" }, { folder = folder })
         assert.matches('swap(plan="my plan.json")', result.stdout, 1, true)
         local plan = json.decode(files.read(folder .. "/my plan.json"))
-        assert.same({ "vea-plan", 1 }, { plan.format, plan.version })
-        assert.same({ "hopper", {} }, { plan.layers[1].variant, plan.layers[1].options })
+        assert.same({ "vea-plan", 2 }, { plan.format, plan.version })
+        assert.same({ "hopper", false }, { plan.layers[1].variant, plan.layers[1].options.balance })
         assert.is_true(plan.layers[2].variant == "hopper_qk16" or plan.layers[2].options.balance)
         assert.same({ "pytorch", "not judged: dropout" }, { plan.layers[3].variant, plan.layers[3].reason })
     end)

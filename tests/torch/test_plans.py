@@ -26,7 +26,7 @@ def plan(model):
         {"name": f"layers.{n + 1}", "module": f"layers.{n}", "variant": variant, "options": options, **common}
         for n, (variant, options) in enumerate(settings)
     ]
-    return {"format": "vea-plan", "version": 1, "layers": layers}
+    return {"format": "vea-plan", "version": 2, "layers": layers}
 
 
 def by_hand(model, x):
@@ -109,7 +109,7 @@ def test_a_wrong_plan_is_refused_before_the_model_runs(plan, tmp_path):
         (tmp_path / str(index)).write_bytes(data)
     for settings, cause in (
         *(({"plan": tmp_path / str(index)}, cause) for index, cause in enumerate(files)),
-        ({"plan": plan | {"version": 2}}, "version 2"),
+        ({"plan": plan | {"version": 3}}, "version 3"),
         ({"plan": plan | {"format": "vea-report"}}, "format"),
         ({"plan": plan | {"bounds": 1}}, "unknown field 'bounds'"),
         ({"plan": changed(plan, option={"rotate": True})}, "layers.0 has the unknown field 'option'"),

@@ -27,6 +27,20 @@ M.schema = {
 --- The options that only some variants take. Settings list them only where they are on, or were.
 M.features = { "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
+--- Settings as a file stores them: with every switch, so that no later default can change their meaning.
+--- It also reads a file's settings. Releases left out only the switches that were off or did not exist.
+---@param settings table<string, any>
+---@return table<string, any>
+function M.in_full(settings)
+    local full = options.merge(settings)
+    for name, rule in pairs(M.schema) do
+        if rule.type == "boolean" then
+            full[name] = full[name] or false
+        end
+    end
+    return full
+end
+
 --- A variant's defaults with checked options over them, as a vea_quantize_options and as a table.
 ---@param handle any a vea_variant
 ---@param changes table<string, any>

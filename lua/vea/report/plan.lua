@@ -9,7 +9,7 @@ local version = require "vea.base.version"
 ---@class vea.PlanEntry: vea.Origin
 ---@field name string
 ---@field variant string or "pytorch"
----@field options table<string, any>
+---@field options table<string, any> every one, since a default may change
 ---@field rel_l1? number of its worst head, under that setting
 ---@field reason? string why it stays with PyTorch
 
@@ -20,7 +20,7 @@ local version = require "vea.base.version"
 
 local M = {}
 
-local FORMAT, FORMAT_VERSION = "vea-plan", 1
+local FORMAT, FORMAT_VERSION = "vea-plan", 2
 
 --- The variant of a layer that vea leaves alone.
 M.pytorch = "pytorch"
@@ -43,7 +43,7 @@ local function choose(layer, job)
     for index, setting in ipairs(job.settings) do
         local found = setting.is_planned and layer.errors[index]
         if found and found.score <= job.bound and search.is_before({ setting.cost, found.score }, least) then
-            local given = json.object(options.merge(setting.options))
+            local given = json.object(options.merge(setting.all_options))
             chosen = { variant = setting.variant, options = given, rel_l1 = found.worst.rel_l1 }
             least = { setting.cost, found.score }
         end

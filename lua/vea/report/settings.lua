@@ -7,12 +7,14 @@ local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pretty = require "vea.base.pretty"
 local problems = require "vea.attention.problem"
+local quantizer = require "vea.attention.quantizer"
 local variants = require "vea.attention.variants"
 
 ---@class vea.Setting
 ---@field name string such as "hopper, smooth_v = true"
 ---@field variant string
 ---@field options table<string, any> those that differ from the variant's defaults
+---@field all_options table<string, any> for a file, whose meaning must outlast a change of those
 ---@field cost number about how long a call takes, where `hopper` takes 1
 ---@field word? string what the user called the variant, which may be a file
 ---@field is_planned? boolean whether a plan may choose it
@@ -76,8 +78,17 @@ local function new(variant, given)
         name = M.name(variant, changed),
         variant = variant,
         options = changed,
+        all_options = variants.find(variant).handle and quantizer.in_full(resolved) or resolved,
         cost = arithmetics.cost(variant, resolved),
     }
+end
+
+--- The name of a setting of which every option is given, as in a plan.
+---@param variant string
+---@param all_options table<string, any>
+---@return string
+function M.short_name(variant, all_options)
+    return new(variant, all_options).name
 end
 
 --- The options that each differ from `base` in one choice.

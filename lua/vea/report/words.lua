@@ -172,7 +172,7 @@ function M.plan_groups(plan)
     local groups, by_name = {}, {}
     for _, entry in ipairs(plan.layers) do
         local name = entry.variant == plans.pytorch and "PyTorch"
-            or settings.name(entry.variant, entry.options)
+            or settings.short_name(entry.variant, entry.options)
         by_name[name] = by_name[name] or { name = name, layers = {} }
         groups[#groups + 1] = not by_name[name].layers[1] and by_name[name] or nil
         table.insert(by_name[name].layers, entry.name)

@@ -9,6 +9,7 @@ local json = require "vea.base.json"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local pattern = require "vea.attention.pattern"
+local quantizer = require "vea.attention.quantizer"
 local variants = require "vea.attention.variants"
 local version = require "vea.base.version"
 
@@ -51,7 +52,9 @@ local function record_of(run)
     record.inputs = options.pick(run.inputs or run, format.settings_schema)
     record.geometry = run.geometry and options.pick(run.geometry, format.geometry_schema(run))
     if run.inputs then
-        record.quantized = run.inputs.options and options.pick(run.inputs, format.quantized_schema)
+        record.out_dtype, record.splits = run.out.dtype, run.splits or 1
+        record.quantized = run.inputs.options
+            and { variant = run.inputs.variant, options = quantizer.in_full(run.inputs.options) }
     else
         local variant = variants.of_run(run) or {}
         record.registered = options.merge(

@@ -11,6 +11,7 @@ local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local problem_module = require "vea.attention.problem"
+local quantizer = require "vea.attention.quantizer"
 local registered = require "vea.attention.registered"
 local selection = require "vea.attention.selection"
 local tensors = require "vea.tensors.tensor"
@@ -91,9 +92,9 @@ local function read_inputs(named, settings, quantized)
     end
     if quantized then
         quantized = known(quantized, format.quantized_schema, "quantized")
-        refuse_unknown(quantized.options, problem_module.quantize_schema, "option")
+        refuse_unknown(quantized.options, quantizer.schema, "option")
         inputs.variant = text.printable(quantized.variant)
-        inputs.options = options.check(quantized.options, problem_module.quantize_schema, "the options")
+        inputs.options = options.check(quantized.options, quantizer.schema, "the options")
     end
     if named[format.problem_tensors.q] then
         inputs.problem = read_problem(named, inputs)
@@ -104,7 +105,22 @@ local function read_inputs(named, settings, quantized)
     return inputs
 end
 
---- Gives a run of the core its inputs, with the variant's defaults for options that the file lacks.
+--- A file's options as a new run lists them. Every release wrote all that are not switches.
+---@param stored table<string, any>
+---@param variant vea.Variant
+---@return table<string, any>
+local function options_of(stored, variant)
+    local settings = options.merge(variant.defaults, quantizer.in_full(stored))
+    settings.q_granularity = stored.q_granularity
+    for _, name in ipairs(quantizer.features) do
+        if not settings[name] and variant.defaults[name] ~= true then
+            settings[name] = nil
+        end
+    end
+    return settings
+end
+
+--- Gives a run of the core its inputs and its options.
 ---@param run vea.Run
 ---@param inputs vea.Inputs
 local function attach_inputs(run, inputs)
@@ -116,8 +132,12 @@ local function attach_inputs(run, inputs)
         )
     ---@cast variant -nil
     inputs_module.check_scales(inputs, variant.handle)
-    inputs.options = inputs.options and options.merge(variant.defaults, inputs.options)
+    inputs.options = inputs.options and options_of(inputs.options, variant)
     run.options = inputs.options
+    -- The releases left out one part and bf16, and a new run does too where they are the defaults.
+    local splits = run.splits or 1
+    run.splits = (splits ~= 1 or variant.default_splits ~= 1) and splits or nil
+    run.out_dtype = run.out_dtype ~= "bf16" and run.out_dtype or nil
 end
 
 --- Gives a run of a registered variant its options, and makes that variant again if the file defines it.
