@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from vea_torch import outputs, program
+from vea_torch import outputs
+from vea_torch._core import program
 
 from .workloads import DENSE
 

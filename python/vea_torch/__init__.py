@@ -1,5 +1,6 @@
 """vea's low-bit attention in PyTorch: call it, swap it into a model, or record a model's tensors."""
 
+from ._core import variants
 from .auto import report as auto_report
 from .checking import Check, check
 from .counts import SwapReport
@@ -7,7 +8,6 @@ from .errors import UnsupportedError
 from .functional import attention
 from .kept import KeptKV
 from .late_import import import_after
-from .library import variants
 from .quantizer import Quantizer
 from .recipe import Recipe
 from .recording import Recording, record

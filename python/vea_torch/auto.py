@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from ._core import find_variant
 from .counts import SwapReport
 from .errors import UnsupportedError
-from .library import find_variant
 
 NAME, VARIANT = "auto", "hopper_qk16"
 

@@ -1,27 +1,17 @@
 """Variants that are not built into the core: recipes, Python functions and users' kernels."""
 
-import importlib
 import os
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from . import user_kernels
 from .errors import UnsupportedError
 from .launch import converted
-from .problem import Problem, Request, Result
+from .problem import Backend, Problem, Request, Result
 from .quantizer import DEFAULTS
-
-
-class Backend(ABC):
-    """Anything that computes attention, and can so be given as `variant`."""
-
-    @abstractmethod
-    def attend(self, problem: Problem, request: Request) -> Result:
-        """Gives `out` in any float dtype. NotImplementedError refuses the call."""
-
 
 VariantLike = str | os.PathLike[str] | Backend | Callable[..., Any] | None
 
@@ -34,8 +24,7 @@ def resolve(variant: VariantLike) -> str | Backend | None:
         return variant
     if not isinstance(variant, str | os.PathLike) and not callable(variant):
         raise TypeError(f"variant must be a name, a file, a recipe or a function, not {variant!r}")
-    resolved: str | Backend = importlib.import_module(".user_kernels", __package__).variant(variant)
-    return resolved
+    return user_kernels.variant(variant)
 
 
 def check_request(request: Request) -> None:

@@ -97,6 +97,6 @@ def to_problem(call: Call, keywords: Keywords = NO_KEYWORDS) -> tuple[Problem, t
     if rank > 4:
         q, k, v = q.flatten(0, -4), k.flatten(0, -4), v.flatten(0, -4)
     causal, mask = masks.express(call.attn_mask, call.is_causal, (*q_shape[:-1], k_shape[-2]))
-    pattern = to_pattern(keywords, (*q.shape[:-1], k_shape[-2]))
+    pattern = to_pattern(keywords)
     pattern = pattern._replace(causal=causal, scale=scale).with_attn_mask(mask)
     return Problem(q, k, v, pattern), (*q_shape[:-1], v_shape[-1])[-rank:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import program
+from ._core import program
 
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f64"}
 CHECK = """

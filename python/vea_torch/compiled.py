@@ -5,7 +5,6 @@ operator, which offers the call to the thread's handlers every time that the gra
 """
 
 import functools
-import re
 from typing import Any, cast
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import multi_head_attention_forward, scaled_dot_product_attention
 
 from . import plain
+from ._pytorch import trace_instead, trace_with_site
 from .calls import Call, to_problem
 from .intercept import offer, per_thread
 from .keywords import NO_KEYWORDS, Keywords
@@ -80,44 +80,20 @@ def _stand_in(*args: Any, **kwargs: Any) -> Tensor:
     return offer_anywhere(Call(*args, **kwargs))
 
 
-def _path(source: str) -> str:
-    """From Dynamo's name for a module: L['self'].layers.0, or L['self']._modules['layers']._modules['0']."""
-    dotted = re.sub(r"\._modules\['([^']*)'\]", r".\1", source)
-    return re.sub(r"^\w+(\[[^]]*\])+\.?|_orig_mod\.?", "", dotted).rstrip(".")
-
-
-def _site(module_stack: dict[str, tuple[str, type]]) -> str:
+def _site(modules: list[tuple[str, type]]) -> str:
     """CLASS:PATH of the calling module."""
-    entries = [(_path(source), kind) for source, kind in module_stack.values()]
-    if not entries:
+    if not modules:
         return ""
-    outermost_path, outermost = entries[0]
-    return f"{'' if outermost_path else outermost.__name__}:{entries[-1][0]}"
+    outermost_path, outermost = modules[0]
+    return f"{'' if outermost_path else outermost.__name__}:{modules[-1][0]}"
 
 
 @functools.cache
 def teach_dynamo() -> None:
-    from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable, UserFunctionVariable
+    def is_intercepting() -> bool:
+        return bool(per_thread.handlers)
 
-    handlers = TorchInGraphFunctionVariable._get_handlers()
-
-    # A handler gives None to leave the call to Dynamo.
-    def trace_instead(function: Any, replacement: Any) -> None:
-        earlier = handlers.get(function)
-
-        def trace(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-            if not per_thread.handlers:
-                return earlier and earlier(variable, translator, *args, **kwargs)
-            return UserFunctionVariable(replacement).call_function(translator, list(args), kwargs)
-
-        handlers[function] = trace
-
-    def trace_offer(variable: Any, translator: Any, site: Any, *args: Any) -> Any:
-        if site.as_python_constant() != UNKNOWN_SITE:
-            return None
-        known = ConstantVariable.create(_site(translator.nn_module_stack))
-        return variable.call_function(translator, [known, *args], {})
-
-    handlers[_operator] = trace_offer
-    trace_instead(scaled_dot_product_attention, _stand_in)
-    trace_instead(multi_head_attention_forward, multi_head_attention_forward)  # which Dynamo would not enter
+    trace_with_site(_operator, UNKNOWN_SITE, _site)
+    trace_instead(scaled_dot_product_attention, _stand_in, is_intercepting)
+    # Dynamo would not enter this one.
+    trace_instead(multi_head_attention_forward, multi_head_attention_forward, is_intercepting)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import auto, backends, routing, shortcuts
+from . import auto, backends, fast_path, routing
 from .backends import VariantLike
 from .calls import Call, to_problem
 from .errors import UnsupportedError
-from .keywords import NO_KEYWORDS, Integers, Keywords, to_out_dtype, to_splits
+from .keywords import NO_KEYWORDS, Integers, Keywords, check_splits, to_out_dtype
 from .problem import Request, Result
 from .quantizer import DEFAULTS, Quantizer
 
@@ -27,18 +27,18 @@ def to_request(
 ) -> Request:
     if not isinstance(quantizer, Quantizer):
         raise TypeError(f"quantizer must be a vea_torch.Quantizer, not {type(quantizer).__name__}")
-    to_splits(splits)
+    check_splits(splits)
     # A tensor may change in place, so only its value may be remembered.
     settings = Quantizer._make([x.item() if isinstance(x, Tensor) else x for x in quantizer])
     return Request(backends.resolve(variant), settings, splits, to_out_dtype(out_dtype), bool(return_lse))
 
 
 def _long_way(call: Call, keywords: Keywords, request: Request, settings: Hashable | None) -> Result:
-    """With `settings`, later calls that have the same may take a shortcut."""
+    """Later calls with the same `settings` may take the fast path."""
     problem, shape = to_problem(call, keywords)
     out, lse = routing.run(problem, request)
     if settings is not None and not torch.compiler.is_compiling():
-        shortcuts.learn(call, problem, request, settings)
+        fast_path.learn(call, problem, request, settings)
     if len(shape) == 4:
         return out, lse
     return out.reshape(shape), None if lse is None else lse.reshape(shape[:-1])
@@ -46,10 +46,12 @@ def _long_way(call: Call, keywords: Keywords, request: Request, settings: Hashab
 
 def attend(call: Call, keywords: Keywords, request: Request) -> Result:
     """`attention`, for callers in this package that have checked their settings."""
-    if keywords is not NO_KEYWORDS:
+    if keywords is not NO_KEYWORDS and keywords.has_tensors():
         return _long_way(call, keywords, request, None)
-    settings = call[4:], request
-    return shortcuts.take(*call[:4], settings) or _long_way(call, keywords, request, settings)
+    settings = call[4:], keywords, request
+    return fast_path.take(*call[:4], call.enable_gqa, settings) or _long_way(
+        call, keywords, request, settings
+    )
 
 
 def attention(
@@ -80,7 +82,7 @@ def attention(
     """scaled_dot_product_attention in low-bit arithmetic. It gives `out`, or with `return_lse` (out, lse).
 
     CUDA tensors run on the current stream, with no wait. CPU tensors go to the variant's model, which gives
-    the same bits. `variant` defaults to hopper. Dropout and gradients raise UnsupportedError.
+    the same bits. Dropout and gradients raise UnsupportedError.
     docs/pytorch.md describes the keywords.
     """
     keywords = NO_KEYWORDS
@@ -99,13 +101,12 @@ def attention(
         )
     else:
         settings = dropout_p, is_causal, scale, enable_gqa, variant, quantizer, splits, out_dtype, return_lse
-        if result := shortcuts.take(query, key, value, attn_mask, settings):
+        if result := fast_path.take(query, key, value, attn_mask, enable_gqa, settings):
             return result if return_lse else result[0]
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     request = to_request(variant, quantizer, splits, out_dtype, return_lse)
-    # A file or a tensor may hold something else the next time.
-    is_lasting = request.variant is variant and not any(isinstance(x, Tensor) for x in quantizer)
-    result = _long_way(call, keywords, request, settings if is_lasting else None)
+    is_as_given = settings is not None and request.variant is variant
+    result = _long_way(call, keywords, request, settings) if is_as_given else attend(call, keywords, request)
     return result if return_lse else result[0]
 
 

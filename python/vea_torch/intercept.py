@@ -5,6 +5,7 @@ operator falls through. Only a thread inside `intercept` turns the key on, with 
 to, so nothing else pays or changes.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,20 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
-from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.nn.attention.bias import CausalVariant
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import plain
+from . import masks, plain
+from ._pytorch import is_being_traced, register_under_key, set_key, wrap_causal_bias
 from .calls import Call, to_problem
 from .keywords import NO_KEYWORDS, Keywords
-from .lending import on_one_device
 from .problem import Request
-
-KEY_NAME = "TESTING_ONLY_GenericMode"  # PyTorch keeps it free for modes such as this one
-_C: Any = torch._C
-_KEY = _C._parse_dispatch_key(KEY_NAME)
-_set_key = _C._dispatch_tls_set_dispatch_key_included
 
 
 @dataclass(eq=False)
@@ -79,13 +74,13 @@ def _by_pytorch(call: Call, keywords: Keywords) -> Tensor:
     if keywords is NO_KEYWORDS:
         return scaled_dot_product_attention(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
     problem, shape = to_problem(call, keywords)
-    return plain.run(on_one_device(problem), Request())[0].reshape(shape)
+    return plain.run(problem.on_one_device(), Request())[0].reshape(shape)
 
 
 def offer(call: Call, keywords: Keywords = NO_KEYWORDS, site: str = "", is_rehearsal: bool = False) -> Tensor:
     """The first result that a handler of this thread gives. Calls made meanwhile are PyTorch's own."""
     handlers, per_thread.handlers = per_thread.handlers, ()
-    _set_key(_KEY, False)
+    set_key(False)
     try:
         for handler in () if is_rehearsal else handlers:
             with handler.lock:
@@ -94,12 +89,12 @@ def offer(call: Call, keywords: Keywords = NO_KEYWORDS, site: str = "", is_rehea
         return _by_pytorch(call, keywords)
     finally:
         per_thread.handlers = handlers
-        _set_key(_KEY, bool(handlers))
+        set_key(bool(handlers))
 
 
 def _kernel(*args: Any, **kwargs: Any) -> Tensor:
     call = Call(*args, **kwargs)
-    if type(call.query) is not Tensor and TracingContext.try_get() is not None:
+    if is_being_traced(call.query):
         return offer(call, is_rehearsal=True)  # the compiler tries out a call that `compiled` left to PyTorch
     return offer(call)
 
@@ -112,16 +107,15 @@ def _operators_kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     )
     if leaves is None or not leaves(query):
         return _kernel(query, *args, **kwargs)
-    _set_key(_KEY, False)
+    set_key(False)
     try:
         return scaled_dot_product_attention(query, *args, **kwargs)
     finally:
-        _set_key(_KEY, True)
+        set_key(True)
 
 
-def _catch_causal_biases() -> None:
+def _catching_causal_biases(dispatch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A causal bias picks a kernel by itself, and so goes around the operator."""
-    dispatch = CausalBias._dispatch
 
     def dispatch_or_offer(*args: Any, **kwargs: Any) -> Tensor:
         if not per_thread.handlers:
@@ -132,9 +126,10 @@ def _catch_causal_biases() -> None:
         bias: Any = call.attn_mask
         if bias.variant == CausalVariant.UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
             return dispatch(*args, **kwargs)
-        return _by_pytorch(call._replace(attn_mask=bias._materialize(call.query.device)), NO_KEYWORDS)
+        mask = masks.bottom_right(bias.seq_len_q, bias.seq_len_kv, call.query.device)
+        return _by_pytorch(call._replace(attn_mask=mask), NO_KEYWORDS)
 
-    CausalBias._dispatch = staticmethod(dispatch_or_offer)  # type: ignore[method-assign]
+    return dispatch_or_offer
 
 
 def _set_key_in_inference_mode() -> None:
@@ -143,7 +138,7 @@ def _set_key_in_inference_mode() -> None:
 
     def enter_and_set_key(mode: torch.inference_mode) -> None:
         enter(mode)
-        _set_key(_KEY, bool(per_thread.handlers))
+        set_key(bool(per_thread.handlers))
 
     torch.inference_mode.__enter__ = enter_and_set_key  # type: ignore[method-assign]
 
@@ -184,21 +179,14 @@ def _follow_work_to_other_threads() -> None:
     ThreadPoolExecutor.submit = submit_with_handlers  # type: ignore[method-assign, assignment]
 
 
-_libraries: list[torch.library.Library] = []
 _registering = threading.Lock()
 
 
+@functools.cache
 def _register() -> None:
     """For good, since the dispatcher's tables must not change under other threads more than they have to."""
-    everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
-    everything.fallback(torch.library.fallthrough_kernel, KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
-    aten.impl("scaled_dot_product_attention", torch.compiler.disable(_operators_kernel), KEY_NAME)  # type: ignore[no-untyped-call, unused-ignore]
-    _libraries.extend([everything, aten])
-    # Operators that take functions, such as torch.cond, have a dispatcher of their own in Python.
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
-    for operator in torch._ops._higher_order_ops.values():
-        operator.fallthrough(_KEY)  # type: ignore[no-untyped-call, unused-ignore]
-    _catch_causal_biases()
+    register_under_key("scaled_dot_product_attention", torch.compiler.disable(_operators_kernel))  # type: ignore[no-untyped-call, unused-ignore]
+    wrap_causal_bias(_catching_causal_biases)
     _set_key_in_inference_mode()
     _follow_work_to_other_threads()
 
@@ -220,15 +208,14 @@ _unfused = Shared(_without_fused_layers)
 def _use(handlers: tuple[Handler, ...]) -> None:
     per_thread.handlers = handlers = tuple(handler for handler in handlers if handler.is_open)
     per_thread.settings = "; ".join(handler.settings for handler in handlers) if handlers else None
-    _set_key(_KEY, bool(handlers))
+    set_key(bool(handlers))
 
 
 @contextmanager
 def intercept(handler: Handler) -> Iterator[None]:
     """Sends the attention calls of this thread, and of the work that it hands to others, to `handler`."""
     with _registering:
-        if not _libraries:
-            _register()
+        _register()
     thread = threading.get_ident()
     with _unfused:
         _use((handler, *per_thread.handlers))

@@ -1,18 +1,16 @@
 """K and V quantized once, for many calls: cross-attention, or chunks of queries over one prefix."""
 
-from ctypes import byref, c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import abi, auto, launch, routing
+from . import auto, launch, routing
+from ._core import check, ffi, lib, stream_of
 from .calls import Call, to_problem
 from .errors import UnsupportedError
 from .functional import to_request
 from .keywords import Integers, Keywords
-from .lending import check_values, current_stream, describe_problem, gpu_of, on_one_device
-from .library import check, core
 from .problem import Problem, Request
 from .quantizer import DEFAULTS, Quantizer
 
@@ -51,8 +49,7 @@ class KeptKV:
         mask = None if key_mask is None else key_mask[:, None, None].clone()
         key, value = key.detach().resolve_neg(), value.detach().resolve_neg()
         problem, _ = to_problem(Call(key[:, :, :1], key, value, mask), Keywords(kv_lens=kv_lens))
-        check_values(problem)
-        problem = on_one_device(problem)
+        problem = routing.ready(problem)
         lengths = problem.pattern.kv_lens
         self._problem = problem._replace(
             pattern=problem.pattern._replace(kv_lens=None if lengths is None else lengths.clone())
@@ -60,15 +57,13 @@ class KeptKV:
         self._request = request._replace(kept=self._quantize(launch.stage(self._problem, request), request))
 
     @staticmethod
-    def _quantize(staged: launch.Staged, request: Request) -> Tensor:
-        problem, buffer, k = describe_problem(staged.problem), abi.Buffer(), staged.problem.k
-        problem.q = abi.Tensor()
-        options, stream = launch.options_of(staged, request), c_void_p(current_stream(gpu_of(k)))
-        arguments = staged.variant.handle, byref(problem), byref(options), byref(buffer), stream
-        check(core().vea_keep_kv(*arguments))  # with no memory, it gives the size
-        kept = _aligned_bytes(buffer.bytes, k.device)
-        buffer.data = kept.data_ptr()
-        check(core().vea_keep_kv(*arguments))
+    def _quantize(staged: Problem, request: Request) -> Tensor:
+        call, buffer = launch.Launch(staged, request, staged.k.dtype), ffi.new("vea_buffer *")
+        arguments = call.variant.handle, call.problem, call.options, buffer, stream_of(staged.k)
+        check(lib.vea_keep_kv(*arguments))  # with no memory, it gives the size
+        kept = _aligned_bytes(buffer.bytes, staged.k.device)
+        buffer.data = ffi.cast("void *", kept.data_ptr())
+        check(lib.vea_keep_kv(*arguments))
         return kept
 
     def attention(

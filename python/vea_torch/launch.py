@@ -1,96 +1,24 @@
-"""Running a variant of the core. A model makes the same few calls over and over, so each is prepared once."""
+"""Running a variant of the core."""
 
 import threading
 from collections.abc import Hashable
-from ctypes import byref, c_size_t
-from typing import NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import abi, masks, prefixes
-from .errors import UnsupportedError
-from .keywords import to_splits
-from .lending import current_stream, describe, describe_problem, gpu_of
-from .library import Variant, check, core, find_variant
-from .problem import Problem, Request, Result, new_lse, new_output
+from . import masks, prefixes
+from ._core import check, describe, dtype_code, ffi, find_variant, gpu_of, lib
+from ._pytorch import current_raw_stream
+from .keywords import splits_code
+from .problem import Problem, Request, Result, new_lse, new_output, scale_of
 from .quantizer import to_options
+from .structs import check_problem, describe_problem
 
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 ALIGNMENT = 255  # these bits of an address may decide how the core reads a tensor, and so its workspace
 MOST_REMEMBERED = 512
 F16_LARGEST = torch.finfo(torch.float16).max
-
-
-class Staged(NamedTuple):
-    """A problem in the form that its variant takes."""
-
-    variant: Variant
-    problem: Problem
-    per_row_if: Tensor | None  # one boolean: whether each query row gets a scale of its own
-    dtype: torch.dtype  # of the result
-
-
-class _PerThread(threading.local):
-    """Each thread has its own launches, since a call writes its addresses into one."""
-
-    def __init__(self) -> None:
-        self.launches: dict[Hashable, Launch] = {}
-        self.masks: masks.MaskMemory | None = None  # while a model runs
-
-
-per_thread = _PerThread()
-T = TypeVar("T")
-
-
-def remember(known: dict[Hashable, T], key: Hashable, value: T) -> T:
-    if len(known) >= MOST_REMEMBERED:  # as in generation, where each step has one more key
-        known.clear()
-    known[key] = value
-    return value
-
-
-def stage(problem: Problem, request: Request) -> Staged:
-    q, k, v, pattern = problem
-    assert request.variant is None or isinstance(request.variant, str)
-    variant, dtype = find_variant(request.variant, gpu_of(q)), request.out_dtype or q.dtype
-    if (head_dim := max(q.size(3), v.size(3))) > variant.info.max_head_dim:
-        name, limit = variant.info.name.decode(), variant.info.max_head_dim
-        raise UnsupportedError(f"the head size is {head_dim}, and {name} takes at most {limit}")
-    if q.dtype not in KERNEL_DTYPES:
-        problem = Problem(q.float(), k.float(), v.float(), pattern)
-    if not variant.takes(abi.FEATURE_MASK):
-        return Staged(variant, prefixes.without_mask(problem), None, dtype)
-
-    # A mask that hides a key from every row means padding, and then some queries may be padding too.
-    quantizer = request.quantizer
-    for_padding = quantizer.granularity is None and quantizer.q_granularity is None and not quantizer.balance
-    for_padding &= variant.takes(abi.FEATURE_Q_GRANULARITY) and not variant.takes(abi.FEATURE_WIDE_QK)
-    derive, per_row_if = per_thread.masks.derive if per_thread.masks else masks.derive, None
-    if pattern.mask is not None and for_padding:
-        per_row_if = derive(pattern.mask, True).hides_a_key
-    if pattern.bias is not None:
-        bias, hides_a_key = derive(pattern.bias, for_padding)
-        problem = problem._replace(pattern=pattern._replace(bias=bias))
-        per_row_if = hides_a_key if per_row_if is None or hides_a_key is None else per_row_if | hides_a_key
-    return Staged(variant, problem, per_row_if, dtype)
-
-
-def options_of(staged: Staged, request: Request) -> abi.QuantizeOptions:
-    options = to_options(request.quantizer, staged.variant)
-    if staged.per_row_if is not None:
-        options.q_granularity, options.per_row_if = abi.PER_ROW, describe(staged.per_row_if)
-    return options
-
-
-def written_dtype(staged: Staged, request: Request) -> torch.dtype:
-    """What the kernel rounds its result to. By default f32 goes by way of bf16, as it was released."""
-    variant, dtype = staged.variant, staged.dtype
-    if request.out_dtype is not None:
-        return request.out_dtype
-    if variant.takes(abi.FEATURE_WIDE_QK):
-        return dtype if dtype in KERNEL_DTYPES else torch.float32
-    return dtype if dtype == torch.float16 and variant.takes(abi.FEATURE_OUT_DTYPE) else torch.bfloat16
 
 
 def converted(out: Tensor, dtype: torch.dtype) -> Tensor:
@@ -100,82 +28,134 @@ def converted(out: Tensor, dtype: torch.dtype) -> Tensor:
     return out.to(dtype)
 
 
-def _other_tensors(staged: Staged, request: Request) -> tuple[Tensor | None, ...]:
-    return *staged.problem.pattern.tensors(), staged.per_row_if, request.kept
+def stage(problem: Problem, request: Request) -> Problem:
+    """The problem in the form that the request's variant takes, on one device."""
+    device, takes_masks = problem.q.device, find_variant(request.kernel()).takes(lib.VEA_FEATURE_MASK)
+    if not takes_masks or any(x is not None and x.device != device for x in problem.pattern.tensors()):
+        check_problem(problem)  # the core would come too late
+        problem = problem.on_one_device()
+    q, k, v, pattern = problem if takes_masks else prefixes.without_mask(problem)
+    if pattern.bias is not None:
+        pattern = pattern._replace(bias=masks.with_infinities_once(pattern.bias))
+    if q.dtype not in KERNEL_DTYPES:
+        q, k, v = q.float(), k.float(), v.float()
+    return Problem(q, k, v, pattern)
+
+
+def _address(struct: Any, field: str) -> Any:
+    """A pointer field as an array of one integer, which is several times quicker to set."""
+    return ffi.cast("uintptr_t *", ffi.addressof(struct, field))
 
 
 class Launch:
-    """All of a call but its addresses and its stream."""
+    """The structs of a call. It can run again on other q, k and v of the same dtype and device.
 
-    def __init__(self, staged: Staged, request: Request) -> None:
-        q, _, v, _ = staged.problem
-        self._dtype, self._device, self._gpu = staged.dtype, q.device, gpu_of(q)
-        self._written, self._wants_lse = written_dtype(staged, request), request.return_lse
-        out = new_output(q, v, self._written)
-        self._shape, self._strides = tuple(out.shape), out.stride()
+    It does not keep the staged problem's tensors alive. `dtype` is that of the result.
+    """
 
-        problem, options = describe_problem(staged.problem), options_of(staged, request)
-        call = self._call = abi.AttentionCall(out=describe(out), splits=to_splits(request.splits))
-        if request.return_lse:
-            call.lse = describe(new_lse(q))
+    def __init__(self, staged: Problem, request: Request, dtype: torch.dtype) -> None:
+        q, _, _, pattern = staged
+        self._device, self._gpu, self._scale = q.device, gpu_of(q), pattern.scale
+        self.variant = find_variant(request.kernel(), self._gpu)
+        self.problem = describe_problem(staged)
+        has_mask = pattern.mask is not None or pattern.bias is not None
+        self.options = to_options(request.quantizer, self.variant, has_mask)
+
+        self._dtype, self._wants_lse = dtype, request.return_lse
+        self.written_dtype = dtype if dtype in KERNEL_DTYPES else torch.float32
+        if request.out_dtype is None and not self.variant.takes(lib.VEA_FEATURE_OUT_DTYPE):
+            self.written_dtype = torch.bfloat16
+        call = self._call = ffi.new("vea_attention_call *", {"splits": splits_code(request.splits)})
+        call.out.dtype, call.out.device, call.out.rank = (
+            dtype_code(self.written_dtype),
+            self.problem.q.device,
+            4,
+        )
         if request.kept is not None:
-            call.kept_kv = abi.Buffer(request.kept.data_ptr(), request.kept.numel())
-        self._run = core().vea_attention
-        self._arguments = staged.variant.handle, byref(problem), byref(options), byref(call)
-        self._workspace_bytes = 0
-        if self._gpu is not None:
-            size = c_size_t()
-            check(core().vea_attention_workspace(*self._arguments, byref(size)))
-            self._workspace_bytes = call.workspace.bytes = size.value
+            call.kept_kv = ffi.cast("void *", request.kept.data_ptr()), request.kept.numel()
 
         # Reaching a field of a field costs as much as setting it.
-        self._places = problem.q, problem.k, problem.v, call.out, call.workspace
-        in_pattern = (getattr(problem.pattern.contents, name) for name in abi.PATTERN_TENSORS)
-        self._other_places = *in_pattern, options.per_row_if, call.kept_kv
+        self._arguments = self.variant.handle, self.problem, self.options, call
+        self._tensors = self.problem.q, self.problem.k, self.problem.v, call.out
+        self._addresses = [_address(struct, "data") for struct in (*self._tensors, call.workspace)]
+        self._stream, self._workspace_bytes = (
+            _address(call[0], "stream"),
+            ffi.addressof(call.workspace, "bytes"),
+        )
+        self._pattern = self.problem.pattern
+        self._layout: object = None
 
-    def point_at(self, staged: Staged, request: Request) -> None:
-        """Takes the addresses of all but q, k and v."""
-        for place, tensor in zip(self._other_places, _other_tensors(staged, request), strict=True):
-            if tensor is not None:
-                place.data = tensor.data_ptr()
+    def set_tensor(self, name: str, tensor: Tensor) -> None:
+        """Replaces a tensor of the pattern. Keep it alive until `run` returns."""
+        setattr(self._pattern, name, describe(tensor))
+        self._layout = None
 
-    def run(self, q: Tensor, k: Tensor, v: Tensor) -> Result:
+    def _lay_out(self, q: Tensor, v: Tensor, layout: tuple[Any, ...]) -> Tensor:
+        """Gives the core new shapes and strides, which it checks. Returns an empty result."""
+        q_shape, _, k_shape, _, v_shape, _, _, enable_gqa = layout
+        if not len(q_shape) == len(k_shape) == len(v_shape) == 4:
+            raise ValueError("the tensors must have rank 4")
+        if not enable_gqa and k_shape[1] not in (1, q_shape[1]):
+            raise ValueError("grouped heads need enable_gqa")
+        self._layout = None
+        of_q, of_k, of_v, of_out = self._tensors
+        of_q.shape, of_q.stride, of_k.shape, of_k.stride, of_v.shape, of_v.stride = layout[:6]
+        self._pattern.scale = scale_of(self._scale, q_shape[3] or 1)
+        if self._wants_lse:
+            self._call.lse = describe(new_lse(q))
+        check(lib.vea_attention_workspace(*self._arguments, self._workspace_bytes))
+        out = new_output(q, v, self.written_dtype)
+        of_out.shape, of_out.stride = self._out_shape, self._out_strides = out.shape, out.stride()
+        self._layout = layout
+        return out
+
+    def run(self, q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool = True) -> Result:
         """Quantizes and runs, on the current stream."""
-        q_place, k_place, v_place, out_place, workspace_place = self._places
-        q_place.data, k_place.data, v_place.data = q.data_ptr(), k.data_ptr(), v.data_ptr()
-        out = torch.empty_strided(self._shape, self._strides, dtype=self._written, device=self._device)
-        out_place.data, lse = out.data_ptr(), None
+        q_at, k_at, v_at, out_at, workspace_at = self._addresses
+        q_at[0], k_at[0], v_at[0] = a, b, c = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        alignment = a & ALIGNMENT, b & ALIGNMENT, c & ALIGNMENT
+        layout = q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride(), alignment, enable_gqa
+        if layout == self._layout:
+            out = torch.empty_strided(
+                self._out_shape, self._out_strides, dtype=self.written_dtype, device=self._device
+            )
+        else:
+            out = self._lay_out(q, v, layout)
+        out_at[0], lse = out.data_ptr(), None
         if self._wants_lse:
             lse = new_lse(q)
-            self._call.lse.data = lse.data_ptr()
+            self._call.lse.data = ffi.cast("void *", lse.data_ptr())
         if self._gpu is not None:
             # PyTorch's allocator gives this memory to nobody else before the stream is done with it.
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-            workspace_place.data, self._call.stream = workspace.data_ptr(), current_stream(self._gpu)
-        if status := self._run(*self._arguments):
+            workspace = torch.empty(self._workspace_bytes[0], dtype=torch.uint8, device=self._device)
+            workspace_at[0], self._stream[0] = workspace.data_ptr(), current_raw_stream(self._gpu)
+        if status := lib.vea_attention(*self._arguments):
             check(status)
-        return out if self._written is self._dtype else converted(out, self._dtype), lse
+        return out if self.written_dtype is self._dtype else converted(out, self._dtype), lse
 
 
-def _view(tensor: Tensor | None) -> Hashable:
-    return (
-        None
-        if tensor is None
-        else (tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() & ALIGNMENT)
-    )
+class Launches(threading.local):
+    """Each thread has its own, since a call writes its tensors into one."""
+
+    def __init__(self) -> None:
+        self.known: dict[Hashable, Launch] = {}
+
+    def remember(self, kind: Hashable, launch: Launch) -> Launch:
+        if len(self.known) >= MOST_REMEMBERED:
+            self.known.clear()
+        self.known[kind] = launch
+        return launch
 
 
-def launch_for(staged: Staged, request: Request) -> Launch:
-    """It serves any q, k and v that differ from the problem's only in their addresses and values."""
-    q, k, v, pattern = staged.problem
-    others = _other_tensors(staged, request)
-    key = *map(_view, (q, k, v, *others)), q.device, staged.dtype, pattern.numbers(), request[:-1]
-    known = per_thread.launches
-    launch = known.get(key) or remember(known, key, Launch(staged, request))
-    launch.point_at(staged, request)
-    return launch
+_launches = Launches()
 
 
 def run(problem: Problem, request: Request) -> Result:
-    staged = stage(problem, request)
-    return launch_for(staged, request).run(*staged.problem[:3])
+    q, k, v, pattern = staged = stage(problem, request)
+    dtype, tensors = request.out_dtype or problem.q.dtype, pattern.named_tensors()
+    kept = None if request.kept is None else (request.kept.data_ptr(), request.kept.numel())
+    kind = request[:-1], kept, dtype, q.dtype, q.device, pattern.numbers(), *tensors
+    launch = _launches.known.get(kind) or _launches.remember(kind, Launch(staged, request, dtype))
+    for name, tensor in tensors.items():
+        launch.set_tensor(name, tensor)
+    return launch.run(q, k, v)

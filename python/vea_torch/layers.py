@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from torch import fx, nn
 
+from ._pytorch import COMPILED_CHILD, child
+
 LayerName = int | str | nn.Module
 
 MODULE_CALL = nn.Module.__call__.__code__
@@ -93,8 +95,12 @@ class LayerChoice:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """Without the wrapper of torch.compile."""
-    inner = module._modules.get("_orig_mod")
+    inner = child(module, COMPILED_CHILD)
     return module if inner is None else inner
+
+
+def unwrapped_path(path: str) -> str:
+    return ".".join(name for name in path.split(".") if name != COMPILED_CHILD)
 
 
 def _module_frames() -> list[FrameType]:
@@ -150,9 +156,7 @@ class LayerTracker:
     def path(self, holder: nn.Module, module: nn.Module) -> str | None:
         if holder not in self._paths:
             named = holder.named_modules()
-            self._paths[holder] = {
-                inner: re.sub(r"\.?\b_orig_mod\b", "", path).lstrip(".") for path, inner in named
-            }
+            self._paths[holder] = {inner: unwrapped_path(path) for path, inner in named}
         return self._paths[holder].get(module)
 
     def _places(self, modules: tuple[nn.Module, ...]) -> tuple[Place, ...]:
@@ -169,9 +173,9 @@ def _along(module: nn.Module, path: str) -> list[nn.Module] | None:
     """The submodules that a path goes through, or None if there is no such path."""
     modules = []
     for name in path.split(".") if path else ():
-        child = module._modules.get(name)
-        if child is None:
+        inner = child(module, name)
+        if inner is None:
             return None
-        module = unwrapped(child)
+        module = unwrapped(inner)
         modules.append(module)
     return modules

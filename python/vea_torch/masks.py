@@ -1,13 +1,15 @@
 """Turning attn_mask into what the core takes. All of it runs on the mask's device, and none of it waits."""
 
+import threading
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-FAINT_BIAS = -4096.0  # at or under it, a bias is taken to mean padding, as the -10000 of many models does
+from ._pytorch import base_and_version, current_raw_stream
 
 
 def hiding_bias(dtype: torch.dtype) -> float:
@@ -17,6 +19,10 @@ def hiding_bias(dtype: torch.dtype) -> float:
 
 def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def bottom_right(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
 def express(mask: Tensor | None, is_causal: bool, scores: tuple[int, ...]) -> tuple[str, Tensor | None]:
@@ -32,7 +38,7 @@ def express(mask: Tensor | None, is_causal: bool, scores: tuple[int, ...]) -> tu
             return "bottom_right", None
         if mask.variant == CausalVariant.UPPER_LEFT or sizes[0] == sizes[1]:
             return "top_left", None  # PyTorch reads these as is_causal, whatever the tensors' sizes
-        mask = torch.ones(sizes, dtype=torch.bool).tril(sizes[1] - sizes[0])
+        mask = bottom_right(*sizes, torch.device("cpu"))
     causal = "top_left" if is_causal else "none"
     if mask is None:
         return causal, None
@@ -67,46 +73,38 @@ def with_infinities(bias: Tensor) -> Tensor:
     return bias.masked_fill((bias <= lowest) & keeps_a_key, -torch.inf)
 
 
-def _hides_a_key(mask: Tensor) -> Tensor:
-    """Whether some key is hidden from every row, as one boolean."""
-    mask = unexpanded(mask)
-    if mask.dtype == torch.bool:
-        return ~(mask if mask.size(2) == 1 else mask.any(2)).all().view(1)
-    return (mask if mask.size(2) == 1 else mask.amax(2)).amin().view(1) <= FAINT_BIAS
-
-
-class Derived(NamedTuple):
-    mask: Tensor
-    hides_a_key: Tensor | None
-
-
-def derive(mask: Tensor, for_padding: bool) -> Derived:
-    """`mask` is boolean or additive. `for_padding` asks for `hides_a_key`."""
-    ready = mask if mask.dtype == torch.bool else with_infinities(mask)
-    return Derived(ready, _hides_a_key(mask) if for_padding else None)
-
-
-class MaskMemory:
-    """Derives as `derive` does, but once for all the layers of a model, which are given the same few masks.
-
-    It relies on PyTorch's count of a tensor's changes. Tensors of inference mode have none, and a CUDA graph
-    must hold the work for its replays, so neither is remembered.
-    """
-
-    SIZE = 2  # models have at most a local and a global mask
-
+class _Remembered(threading.local):
     def __init__(self) -> None:
-        self._known: list[tuple[weakref.ref[Tensor], tuple[Any, ...], Derived]] = []
+        self.biases: list[tuple[weakref.ref[Tensor], object, Tensor]] | None = None
 
-    def derive(self, mask: Tensor, for_padding: bool) -> Derived:
-        if mask.is_inference() or is_capturing(mask):
-            return derive(mask, for_padding)
-        owner = mask if mask._base is None else mask._base
-        stream = torch._C._cuda_getCurrentRawStream(mask.get_device()) if mask.is_cuda else None
-        state = mask._version, mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, stream, for_padding
-        for known_owner, known_state, derived in self._known:
-            if known_owner() is owner and known_state == state:
-                return derived
-        derived = derive(mask, for_padding)
-        self._known = [(weakref.ref(owner), state, derived), *self._known[: self.SIZE - 1]]
-        return derived
+
+_remembered = _Remembered()
+
+
+@contextmanager
+def remembering_biases() -> Iterator[None]:
+    """For the run of a model, whose layers are given the same few."""
+    earlier, _remembered.biases = _remembered.biases, []
+    try:
+        yield
+    finally:
+        _remembered.biases = earlier
+
+
+def with_infinities_once(bias: Tensor) -> Tensor:
+    """`with_infinities`, which `remembering_biases` does only once for a tensor until that changes.
+
+    Tensors of inference mode count no changes, and a CUDA graph must hold the work for its replays.
+    """
+    known = _remembered.biases
+    if known is None or bias.is_inference() or is_capturing(bias):
+        return with_infinities(bias)
+    owner, version = base_and_version(bias)
+    stream = current_raw_stream(bias.get_device()) if bias.is_cuda else None
+    state = version, bias.data_ptr(), bias.shape, bias.stride(), bias.dtype, stream
+    for known_owner, known_state, result in known:
+        if known_owner() is owner and known_state == state:
+            return result
+    result = with_infinities(bias)
+    known[:] = (weakref.ref(owner), state, result), *known[:1]  # models have a local and a global mask
+    return result

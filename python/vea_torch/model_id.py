@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .layers import unwrapped_path
 from .masks import is_capturing
 
 FIRST_SIGNS, SIGNS_OF_A_WEIGHT = 256, 1024
@@ -47,7 +48,7 @@ def _sizes(weights: list[Tensor]) -> str:
 
 
 def model_id(model: nn.Module) -> str:
-    named = [(name.replace("_orig_mod.", ""), weight.data) for name, weight in model.named_parameters()]
+    named = [(unwrapped_path(name), weight.data) for name, weight in model.named_parameters()]
     parts = [digest(repr([(name, tuple(weight.shape)) for name, weight in named]))]
     weights = [weight for _, weight in named if weight.numel() > 0 and not weight.is_complex()]
     first = next((weight for weight in weights if weight.dim() > 1), None)

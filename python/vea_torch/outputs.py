@@ -1,6 +1,5 @@
 """Writing files, through the core: core/vea/output.h has the rule of what may be replaced, and the kinds."""
 
-import ctypes
 import json
 import os
 import struct
@@ -9,8 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from . import abi
-from .library import core
+from ._core.library import ffi, lib
 
 PathLike = str | os.PathLike[str]
 
@@ -37,38 +35,38 @@ def _encoded(path: PathLike) -> bytes:
 
 
 def _check(status: int, path: PathLike) -> None:
-    if status != abi.OK:
+    if status != lib.VEA_OK:
         has_folder = os.path.isdir(os.path.dirname(os.path.realpath(path)))
-        raise (OSError if has_folder else FileNotFoundError)(os.fsdecode(core().vea_last_error()))
+        raise (OSError if has_folder else FileNotFoundError)(os.fsdecode(ffi.string(lib.vea_last_error())))
 
 
 def check(path: PathLike, kind: str) -> None:
     """Raises if a write would be refused."""
-    _check(core().vea_output_check(_encoded(path), kind.encode()), path)
+    _check(lib.vea_output_check(_encoded(path), kind.encode()), path)
 
 
 def declare_input(path: PathLike) -> None:
     """For a command: no output of this process may replace the file."""
-    _check(core().vea_declare_input(_encoded(path)), path)
+    _check(lib.vea_declare_input(_encoded(path)), path)
 
 
 def declare_output(path: PathLike, kind: str, flag: str) -> None:
     """For a command, after its inputs: checks the file, which no other flag may name."""
-    _check(core().vea_declare_output(_encoded(path), kind.encode(), flag.encode()), path)
+    _check(lib.vea_declare_output(_encoded(path), kind.encode(), flag.encode()), path)
 
 
 def write(path: PathLike, kind: str, pieces: Iterable[bytes | Tensor]) -> None:
     """Replaces the file whole or not at all. A tensor must be contiguous, and on the CPU."""
-    file, status = ctypes.c_void_p(), abi.INVALID
-    _check(core().vea_atomic_open(_encoded(path), kind.encode(), ctypes.byref(file)), path)
+    file, status = ffi.new("vea_atomic_file **"), lib.VEA_INVALID
+    _check(lib.vea_atomic_open(_encoded(path), kind.encode(), file), path)
     try:
         for piece in pieces:
-            data = piece if isinstance(piece, bytes) else ctypes.c_void_p(piece.data_ptr())
+            data = piece if isinstance(piece, bytes) else ffi.cast("void *", piece.data_ptr())
             size = len(piece) if isinstance(piece, bytes) else piece.nbytes
-            _check(core().vea_atomic_write(file, data, ctypes.c_size_t(size)), path)
-        status = abi.OK
+            _check(lib.vea_atomic_write(file[0], data, size), path)
+        status = lib.VEA_OK
     finally:
-        status = core().vea_atomic_close(file, status)
+        status = lib.vea_atomic_close(file[0], status)
     _check(status, path)
 
 

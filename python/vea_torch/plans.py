@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, get_type_hints
 import torch
 
 from . import launch
-from .layers import Layer, Place, recorded_number
-from .library import variants
+from ._core import variants
+from .layers import Layer, Place, recorded_number, unwrapped_path
 from .model_id import digest, is_same_model, model_id
 from .problem import Pattern, Problem, Request
 from .quantizer import Quantizer
@@ -180,7 +180,7 @@ class Plan:
             settings = [setting for setting in settings if is_same_model(setting.model_id or "", running)]
             if not settings:
                 raise self._mismatch(f"this {place.model} has other weights than the one that was recorded")
-            paths = {path.replace("._orig_mod", "") for path, _ in place.holder.named_modules()}
+            paths = {unwrapped_path(path) for path, _ in place.holder.named_modules()}
             if missing := [s.module for s in settings if s.module is not None and s.module not in paths]:
                 raise self._mismatch(f"this {place.model} has no module {missing[0]}")
             self._of_models[place.holder] = settings

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import abi
 from .errors import UnsupportedError
 from .masks import hiding_bias, is_capturing
-from .problem import Problem
+from .problem import CAUSAL, Problem
 
 
 def _visible(bias: Tensor) -> Tensor:
@@ -25,7 +24,7 @@ def _match(visible: Tensor, queries: int, keys: int) -> tuple[str, Tensor | None
     lengths = (visible.any(2).any(1) * (key + 1)).amax(-1)
     length = lengths[:, None, None, None]
     limits = (length, length.minimum(row + 1), length + row + 1 - queries)
-    for name, limit in zip(abi.MASKS, limits, strict=True):
+    for name, limit in zip(CAUSAL, limits, strict=True):
         if (visible == (key < limit)).all():
             return name, None if (lengths == keys).all() else lengths.int()
     raise UnsupportedError("attn_mask is a general mask: neither causal nor padding on the right")

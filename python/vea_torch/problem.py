@@ -1,17 +1,16 @@
 """What is to be computed, and how: the forms in which a call travels through this package."""
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .quantizer import DEFAULTS, Quantizer
 
-if TYPE_CHECKING:
-    from .backends import Backend
-
-DEFAULT_BLOCK_SIZE = (64, 128)
+CAUSAL = ("none", "top_left", "bottom_right")  # as in vea_causal
+DEFAULT_BLOCK_SIZE = (64, 128)  # as in vea.h, which torch.compile cannot read
 
 
 class Pattern(NamedTuple):
@@ -35,11 +34,18 @@ class Pattern(NamedTuple):
         is_bias = mask is not None and mask.dtype != torch.bool
         return self._replace(bias=mask) if is_bias else self._replace(mask=mask)
 
+    def attn_mask(self) -> Tensor | None:
+        return self.bias if self.mask is None else self.mask
+
     def numbers(self) -> tuple[object, ...]:
         return self[:5]
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self[5:]
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Those that are given."""
+        return {name: x for name, x in zip(self._fields[5:], self[5:], strict=True) if x is not None}
 
 
 class Problem(NamedTuple):
@@ -50,6 +56,11 @@ class Problem(NamedTuple):
     v: Tensor
     pattern: Pattern
 
+    def on_one_device(self) -> "Problem":
+        """With the pattern's tensors on q's device too."""
+        moved = [None if x is None else x.to(self.q.device) for x in self.pattern.tensors()]
+        return Problem(self.q, self.k, self.v, Pattern._make([*self.pattern.numbers(), *moved]))
+
 
 class Request(NamedTuple):
     variant: "str | Backend | None" = None
@@ -59,9 +70,22 @@ class Request(NamedTuple):
     return_lse: bool = False
     kept: Tensor | None = None  # what vea_keep_kv filled
 
+    def kernel(self) -> str | None:
+        """The variant's name, where it is known to be one of the core's."""
+        assert not isinstance(self.variant, Backend)
+        return self.variant
+
 
 Result = tuple[Tensor, Tensor | None]
 """`out`, and `lse` if it was asked for."""
+
+
+class Backend(ABC):
+    """Anything that computes attention outside the core's table, and can so be given as `variant`."""
+
+    @abstractmethod
+    def attend(self, problem: Problem, request: Request) -> Result:
+        """Gives `out` in any float dtype. NotImplementedError refuses the call."""
 
 
 def scale_of(scale: float | None, head_dim: int) -> float:

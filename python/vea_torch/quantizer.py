@@ -1,12 +1,8 @@
 """The quantizer's settings."""
 
-from ctypes import byref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import abi
-from .library import Variant, check, core
-
-CHOICES = {"granularity": abi.GRANULARITIES, "q_granularity": abi.GRANULARITIES | {"row": abi.PER_ROW}}
+from ._core import Variant, ffi, lib
 
 
 class Quantizer(NamedTuple):
@@ -28,20 +24,27 @@ class Quantizer(NamedTuple):
 DEFAULTS = Quantizer()
 
 
-def to_options(quantizer: Quantizer, variant: Variant) -> abi.QuantizeOptions:
-    options = abi.QuantizeOptions()
-    check(core().vea_variant_defaults(variant.handle, byref(options)))
-    for name, value in quantizer._asdict().items():
+def _granularity(field: str, name: object) -> int:
+    texts = {code: lib.vea_granularity_name(code) for code in range(lib.VEA_PER_ROW + 1)}
+    codes = {ffi.string(text).decode(): code for code, text in texts.items() if text}
+    if not isinstance(name, str) or name not in codes:
+        raise ValueError(f"{field} must be one of {tuple(codes)}, not {name!r}")
+    return codes[name]
+
+
+def to_options(quantizer: Quantizer, variant: Variant, has_mask: bool = False) -> Any:
+    """A pointer to vea_quantize_options."""
+    options = ffi.new("vea_quantize_options *", variant.info.defaults[0])
+    # A mask may mean padding, and a padded query must not set the scale of a real one.
+    has_q_scales = variant.takes(lib.VEA_FEATURE_Q_GRANULARITY) and not variant.takes(lib.VEA_FEATURE_WIDE_QK)
+    if has_mask and has_q_scales and quantizer.granularity is None:
+        options.q_granularity = lib.VEA_PER_ROW
+    for name, value in zip(quantizer._fields, quantizer, strict=True):
         if value is None:
             continue
-        if name in CHOICES:
-            if not isinstance(value, str) or value not in CHOICES[name]:
-                raise ValueError(f"{name} must be one of {tuple(CHOICES[name])}, not {value!r}")
-            value = CHOICES[name][value]
-        elif isinstance(getattr(options, name), bool):
-            if value not in (False, True):
-                raise ValueError(f"{name} must be True or False, not {value!r}")
-        elif isinstance(value, str):
-            raise ValueError(f"{name} must be a number, not {value!r}")
-        setattr(options, name, value)
+        try:
+            setattr(options, name, _granularity(name, value) if name.endswith("granularity") else value)
+        except (OverflowError, TypeError):
+            wanted = "True or False" if isinstance(getattr(options, name), bool) else "a number"
+            raise ValueError(f"{name} must be {wanted}, not {value!r}") from None
     return options

@@ -1,28 +1,14 @@
 """Recipes: arithmetics with no kernel. The core knows the formats and what contradicts what."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import (
-    POINTER,
-    Structure,
-    byref,
-    c_bool,
-    c_char_p,
-    c_double,
-    c_int32,
-    c_uint32,
-    c_uint64,
-    c_void_p,
-    pointer,
-)
 from typing import Any
 
 import torch
 
-from . import abi, lending, program
-from .backends import Backend
+from ._core import check, describe, ffi, lib, program
 from .errors import UnsupportedError
-from .library import check, core
-from .problem import Problem, Request, Result
+from .problem import Backend, Problem, Request, Result
+from .structs import describe_problem, readable
 
 STAGES = ("q", "k", "p", "v", "accumulate", "output")
 SWITCHES = ("smooth_q", "smooth_k", "smooth_v", "balance", "rotate")
@@ -33,36 +19,6 @@ ACCUMULATE_FIELDS = ("format", "scale", "rounding", "seed", "step", "flush")
 MAX_EXP_TERMS, NEVER_FLUSH, LARGEST_SIZE, LARGEST_SEED = 32, -1, 2**30, 2**53
 
 FIELDS_OF_BASE = 'return require("vea.base.json").object(vea.describe_recipe(given).fields)'
-
-
-class _Rounding(Structure):
-    _fields_ = (
-        *((name, c_char_p) for name in ("format", "scale", "rounding")),
-        *((f"has_{name}", c_bool) for name in (*PAIRS, "seed")),
-        *((name, c_int32 * 2) for name in PAIRS),
-        ("range", c_double),
-        ("seed", c_uint64),
-    )
-
-
-class _Recipe(Structure):
-    _fields_ = (
-        *((name, POINTER(_Rounding)) for name in STAGES),
-        *((name, c_bool) for name in (*SWITCHES, "tile_maximum", "rounded_denominator", "linear_exp")),
-        *((name, c_int32) for name in ("q_mean_rows", "tile_keys", "step", "flush", "exp_terms")),
-        ("exp_polynomial", c_double * MAX_EXP_TERMS),
-    )
-
-
-class _Options(Structure):
-    _fields_ = (
-        ("device", abi.Device),
-        ("capture", c_uint32),
-        *((name, abi.Selection) for name in ("capture_selection", "only")),
-        ("allows_nonfinite", c_bool),
-        *((name, abi.Tensor) for name in "qkv"),
-        *((name, c_void_p) for name in ("p_function", "p_context")),
-    )
 
 
 def _known(given: Mapping[str, Any], names: Sequence[str], label: str) -> dict[str, Any]:
@@ -96,8 +52,8 @@ def _rounding(stage: str, given: Any) -> dict[str, Any]:
     return _known({"format": given} if isinstance(given, str) else given, names, stage)
 
 
-def _rounding_struct(stage: str, rounding: Mapping[str, Any]) -> _Rounding:
-    struct = _Rounding(**{f"has_{name}": name in rounding for name in (*PAIRS, "seed")})
+def _rounding_struct(stage: str, rounding: Mapping[str, Any], owned: list[Any]) -> Any:
+    struct = ffi.new("vea_rounding *", {f"has_{name}": name in rounding for name in (*PAIRS, "seed")})
     for name, value in rounding.items():
         label = f"{stage}: {name}"
         if name in PAIRS:
@@ -113,11 +69,12 @@ def _rounding_struct(stage: str, rounding: Mapping[str, Any]) -> _Rounding:
         elif name not in ("step", "flush"):
             if not isinstance(value, str) or "\0" in value:
                 raise TypeError(f"{label} must be a string, not {value!r}")
-            setattr(struct, name, value.encode())
+            owned.append(ffi.new("char[]", value.encode()))
+            setattr(struct, name, owned[-1])
     return struct
 
 
-def _set_exp(struct: _Recipe, exp: Any) -> None:
+def _set_exp(struct: Any, exp: Any) -> None:
     if isinstance(exp, list | tuple) and 1 <= len(exp) <= MAX_EXP_TERMS and all(map(_is_number, exp)):
         struct.exp_terms, struct.exp_polynomial = len(exp), tuple(exp)
     elif exp in ("exact", "linear"):
@@ -126,11 +83,14 @@ def _set_exp(struct: _Recipe, exp: Any) -> None:
         raise ValueError(f"exp must be 'exact', 'linear' or 1 to {MAX_EXP_TERMS} coefficients, not {exp!r}")
 
 
-def _recipe_struct(fields: Mapping[str, Any]) -> _Recipe:
-    struct = _Recipe(
-        tile_maximum=_is_second(fields, "maximum", "running", "tile"),
-        rounded_denominator=_is_second(fields, "denominator", "exact", "rounded"),
-        tile_keys=_integer(fields["tile_keys"], "tile_keys", 1) if "tile_keys" in fields else 0,
+def _recipe_struct(fields: Mapping[str, Any], owned: list[Any]) -> Any:
+    struct = ffi.new(
+        "vea_recipe *",
+        dict(
+            tile_maximum=_is_second(fields, "maximum", "running", "tile"),
+            rounded_denominator=_is_second(fields, "denominator", "exact", "rounded"),
+            tile_keys=_integer(fields["tile_keys"], "tile_keys", 1) if "tile_keys" in fields else 0,
+        ),
     )
     _set_exp(struct, fields.get("exp", "exact"))
     for name in SWITCHES:
@@ -142,7 +102,8 @@ def _recipe_struct(fields: Mapping[str, Any]) -> _Recipe:
     for stage in STAGES:
         if fields.get(stage, False) is not False:
             rounding = _rounding(stage, fields[stage])
-            setattr(struct, stage, pointer(_rounding_struct(stage, rounding)))
+            owned.append(_rounding_struct(stage, rounding, owned))
+            setattr(struct, stage, owned[-1])
             if "step" in rounding:
                 struct.step = _integer(rounding["step"], "accumulate: step", 1)
             if "flush" in rounding:
@@ -168,15 +129,16 @@ class Recipe(Backend):
     def __init__(self, *, name: str | None = None, base: str | None = None, **fields: Any) -> None:
         self.name = name
         self.fields = (_ready_fields(base) if base is not None else {}) | _known(fields, FIELDS, "a recipe")
-        self._struct = _recipe_struct(self.fields)
-        check(core().vea_recipe_check(byref(self._struct)))
+        self._owned: list[Any] = []  # what the struct points at
+        self._struct = _recipe_struct(self.fields, self._owned)
+        check(lib.vea_recipe_check(self._struct))
 
     def __repr__(self) -> str:
         named = ({"name": self.name} if self.name else {}) | self.fields
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in named.items())})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """ctypes' pointers can be neither copied nor pickled."""
+        """Pointers can be neither copied nor pickled."""
         return _remake, (self.name, self.fields)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
@@ -184,20 +146,21 @@ class Recipe(Backend):
         if request.splits not in (None, 1, "auto"):
             raise UnsupportedError("a recipe does not take splits")
         q, _, v, _ = problem
-        lent = lending.Lent(lending.on_one_device(problem))
+        problem = readable(problem)
         out = q.new_empty((*q.shape[:3], v.size(3)), dtype=torch.float64)
         lse = q.new_empty(q.shape[:3], dtype=torch.float64)
         if q.is_cuda:
             if torch.cuda.is_current_stream_capturing():
                 raise UnsupportedError("a CUDA graph cannot hold a recipe, which waits and allocates")
             torch.cuda.current_stream(q.device).synchronize()
-        options, result = _Options(device=lending.describe(q).device, allows_nonfinite=True), abi.RunResult()
-        check(core().vea_recipe_run(byref(self._struct), byref(lent.problem), byref(options), byref(result)))
+        options = ffi.new("vea_recipe_options *", {"device": describe(q).device, "allows_nonfinite": True})
+        result = ffi.new("vea_run_result *")
+        check(lib.vea_recipe_run(self._struct, describe_problem(problem), options, result))
         try:
-            check(core().vea_tensor_copy(byref(lending.describe(out)), byref(result.out)))
-            check(core().vea_tensor_copy(byref(lending.describe(lse)), byref(result.lse)))
+            for target, source in ((out, result.out), (lse, result.lse)):
+                check(lib.vea_tensor_copy(ffi.addressof(describe(target)), ffi.addressof(source)))
         finally:
-            core().vea_run_result_release(byref(result))
+            lib.vea_run_result_release(result)
         return out, lse
 
 

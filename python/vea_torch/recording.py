@@ -11,13 +11,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from . import abi, masks, outputs, prefixes
+from . import masks, outputs, prefixes
 from .calls import Call, to_problem
 from .errors import UnsupportedError
 from .intercept import Handler, Shared, intercept
 from .keywords import NO_KEYWORDS, Keywords
 from .layers import Layer, LayerChoice, LayerName, LayerTracker
-from .lending import on_one_device
 from .model_id import model_id
 from .problem import Problem, scale_of
 from .unseen import Unseen
@@ -74,8 +73,7 @@ def _contents(problem: Problem) -> tuple[dict[str, Tensor], dict[str, str], set[
     q, k, v, pattern = problem
     if pattern.bias is not None:
         pattern = pattern._replace(bias=masks.with_infinities(pattern.bias))
-    named = zip(abi.PATTERN_TENSORS, pattern.tensors(), strict=True)
-    tensors = {name: tensor for name, tensor in named if tensor is not None}
+    tensors = pattern.named_tensors()
     tensors |= {name: masks.unexpanded(tensors[name]) for name in ("mask", "bias") if name in tensors}
     pairs = {"window": pattern.window, "block_size": pattern.block_size}
     notes = {name: f"{pair[0]},{pair[1]}" for name, pair in pairs.items() if pair is not None}
@@ -125,7 +123,7 @@ class Recording:
         """Keeps the call, unless the file would then be too much for vea to open."""
         name = f"{layer.name}.step.{layer.step}" if layer.step else layer.name
         try:
-            tensors, notes, features = _contents(on_one_device(to_problem(call, keywords)[0]))
+            tensors, notes, features = _contents(to_problem(call, keywords)[0].on_one_device())
         except UnsupportedError as reason:
             tensors = {"q": call.query, "k": call.key, "v": call.value}
             tensors |= {"attn_mask": call.attn_mask} if type(call.attn_mask) is Tensor else {}

@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import auto, backends, operators, plain
+from ._pytorch import computes_tangents, is_ordinary, is_wrapper
 from .errors import UnsupportedError
-from .lending import check_values, on_one_device
-from .problem import Problem, Request, Result
+from .problem import Backend, Problem, Request, Result
+from .structs import check_problem
 
 
 def _refusal(problem: Problem) -> str | None:
@@ -19,9 +18,9 @@ def _refusal(problem: Problem) -> str | None:
         return "vea computes no gradients: call it under torch.no_grad()"
     if torch.compiler.is_compiling():
         return None
-    if forward_ad._current_level >= 0:
+    if computes_tangents():
         return "vea computes no forward-mode tangents"
-    if any(is_traceable_wrapper_subclass(x) for x in floats):
+    if any(is_wrapper(x) for x in floats):
         return "vea takes no distributed or quantized tensor subclass"
     return None
 
@@ -38,9 +37,9 @@ def _without_scores(problem: Problem, request: Request) -> Result:
 def ready(problem: Problem) -> Problem:
     """For what runs in Python. The operator does the same where it runs."""
     tensors: list[Tensor] = [x for x in problem.pattern.tensors() if x is not None]
-    if operators.is_ordinary(problem.q, *tensors):
-        check_values(problem)
-    return on_one_device(problem)
+    if is_ordinary(*problem[:3], *tensors):
+        check_problem(problem)
+    return problem.on_one_device()
 
 
 def has_fused_kernel(problem: Problem, request: Request) -> bool:
@@ -69,6 +68,6 @@ def run(problem: Problem, request: Request) -> Result:
         return _run_faster(problem, request)
     if refusal := _refusal(problem):
         raise UnsupportedError(refusal)
-    if isinstance(request.variant, backends.Backend):
+    if isinstance(request.variant, Backend):
         return backends.run(request.variant, ready(problem), request)
     return operators.run(problem, request)

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from . import auto, backends, compiled, launch
+from . import auto, backends, compiled
+from ._core import find_variant
+from ._pytorch import is_in_func_transform
 from .backends import VariantLike
 from .calls import Call
 from .counts import SwapReport
@@ -15,10 +17,9 @@ from .functional import attend, to_request
 from .intercept import Handler, intercept
 from .keywords import Keywords
 from .layers import LayerChoice, LayerName, LayerTracker
-from .library import find_variant
-from .masks import MaskMemory
+from .masks import remembering_biases
 from .plans import PYTORCH, Plan, PlanLike
-from .problem import Request
+from .problem import Backend, Request
 from .quantizer import DEFAULTS, Quantizer, to_options
 
 SKIPPED = "the layer is named in skip"
@@ -40,16 +41,16 @@ class Swap:
                 'a plan chooses each variant and quantizer: give it alone, or with variant="auto"'
             )
         self._request = request._replace(variant=auto.VARIANT) if self._is_auto else request
-        if isinstance(self._request.variant, backends.Backend):
+        if isinstance(self._request.variant, Backend):
             backends.check_request(request)
         else:
-            to_options(request.quantizer, find_variant(self._request.variant, None))  # so a typo fails here
+            to_options(request.quantizer, find_variant(self._request.variant))  # so a typo fails here
         self._tracker = LayerTracker() if self.skipped.names or self.plan else None
 
     def settings(self) -> str:
         names = [id(name) if isinstance(name, torch.nn.Module) else name for name in self.skipped.names]
         variant = self._request.variant
-        label = id(variant) if isinstance(variant, backends.Backend) else variant
+        label = id(variant) if isinstance(variant, Backend) else variant
         return repr((label, self._request[1:], self._is_auto, names, self.plan and self.plan.digest()))
 
     def _request_for(self, call: Call, site: str) -> Request | str:
@@ -74,7 +75,7 @@ class Swap:
             is_fused = keywords.softcap is None and keywords.sinks is None
             if reason := auto.reason_to_leave(*call[:3], call.is_causal, is_fused, str(request.variant)):
                 return reason
-        if torch._C._are_functorch_transforms_active():
+        if is_in_func_transform():
             return TRANSFORMED
         try:
             return attend(call, keywords, request)[0]
@@ -113,15 +114,6 @@ class Swap:
 
 
 @contextmanager
-def _remembering_masks() -> Iterator[None]:
-    earlier, launch.per_thread.masks = launch.per_thread.masks, MaskMemory()
-    try:
-        yield
-    finally:
-        launch.per_thread.masks = earlier
-
-
-@contextmanager
 def swap(
     variant: VariantLike = None,
     *,
@@ -138,7 +130,7 @@ def swap(
     """
     state = Swap(to_request(variant, quantizer, splits), skip, plan)
     compiled.teach_dynamo()
-    with _remembering_masks(), intercept(state.handler()):
+    with remembering_biases(), intercept(state.handler()):
         yield state.report
     if state.plan:
         state.plan.check_use()

@@ -1,19 +1,17 @@
 """vea's own benchmark, on PyTorch's tensors."""
 
-import weakref
-from ctypes import byref
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import abi, launch
+from . import launch
+from ._core import check, describe, dtype_code, ffi, lib
 from .backends import VariantLike
 from .calls import Call, to_problem
 from .functional import to_request
-from .keywords import Keywords, to_splits
-from .lending import DTYPES, check_values, describe, describe_problem, gpu_of, on_one_device
-from .library import check, core
+from .keywords import Keywords, splits_code
 from .problem import Request, new_output
 from .quantizer import DEFAULTS, Quantizer
 
@@ -34,49 +32,43 @@ class Bench:
         if not isinstance(request.variant, str | None):
             raise ValueError("bench times vea's kernels: time a recipe or a function with the vea program")
         problem, _ = to_problem(call, keywords)
-        check_values(problem)
-        staged = self._staged = launch.stage(on_one_device(problem), request)
-        self._problem, self._options = describe_problem(staged.problem), launch.options_of(staged, request)
-        self._dtype, self._gpu = launch.written_dtype(staged, request), gpu_of(problem.q)
-        is_default = request.splits is None and staged.variant.takes(abi.FEATURE_SPLITS)
-        self._splits = abi.SPLITS_AUTO if is_default else to_splits(request.splits)
-        self._inputs: abi.Inputs | None = None
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)  # the core works on a stream of its own
+        self._staged = launch.stage(problem, request)
+        self._launch = launch.Launch(self._staged, request, request.out_dtype or problem.q.dtype)
+        is_automatic = request.splits is None and self._launch.variant.takes(lib.VEA_FEATURE_SPLITS)
+        splits = splits_code("auto" if is_automatic else request.splits)
+        self._options = {"out_dtype": dtype_code(self._launch.written_dtype), "splits": splits}
+        self._wait()
 
+    def _wait(self) -> None:
+        if self._staged.q.is_cuda:
+            torch.cuda.synchronize(self._staged.q.device)  # the core works on a stream of its own
+
+    @functools.cached_property
     def _quantized(self) -> Any:
-        if self._inputs is None:
-            inputs, handle = abi.Inputs(), self._staged.variant.handle
-            check(core().vea_quantize(handle, byref(self._problem), byref(self._options), byref(inputs)))
-            weakref.finalize(self, core().vea_inputs_release, byref(inputs)).atexit = False
-            self._inputs = inputs
-        return byref(self._inputs)
+        call, inputs = self._launch, ffi.new("vea_inputs *")
+        check(lib.vea_quantize(call.variant.handle, call.problem, call.options, inputs))
+        return ffi.gc(inputs, lib.vea_inputs_release)
 
     def kernel_result(self) -> Tensor:
         """What the kernel makes of the quantized inputs that it is timed on."""
-        q, _, v, _ = self._staged.problem
-        out, result = new_output(q, v, self._dtype), abi.RunResult()
-        into = describe(out)
-        options = abi.RunOptions(device=into.device, into=into, out_dtype=into.dtype, splits=self._splits)
-        if self._gpu is not None:
-            torch.cuda.synchronize(self._gpu)
-        check(
-            core().vea_run(self._staged.variant.handle, self._quantized(), byref(options), byref(result))
-        )
-        core().vea_run_result_release(byref(result))
+        out = new_output(self._staged.q, self._staged.v, self._launch.written_dtype)
+        into, result = describe(out), ffi.new("vea_run_result *")
+        options = ffi.new("vea_run_options *", {"device": into.device, "into": into, **self._options})
+        self._wait()
+        check(lib.vea_run(self._launch.variant.handle, self._quantized, options, result))
+        lib.vea_run_result_release(result)
         return out
 
     def time(
         self, with_quantization: bool, seconds: float, samples: int = 0, cold_l2: bool = False
     ) -> Timing:
-        options = abi.BenchOptions(gpu=self._gpu, cold_l2=cold_l2, samples=samples, seconds=seconds)
-        options.out_dtype, options.splits = DTYPES[self._dtype], self._splits
-        handle, timing = self._staged.variant.handle, abi.Timing()
+        call, timing = self._launch, ffi.new("vea_timing *")
+        options = ffi.new("vea_bench_options *", {"gpu": call.problem.q.device.index, **self._options})
+        options.cold_l2, options.samples, options.seconds = bool(cold_l2), samples, seconds
         if with_quantization:
-            structs = self._problem, self._options, options, timing
-            check(core().vea_bench_attention(handle, *map(byref, structs)))
+            check(lib.vea_bench_attention(call.variant.handle, call.problem, call.options, options, timing))
         else:
-            check(core().vea_bench(handle, self._quantized(), byref(options), byref(timing)))
+            check(lib.vea_bench(call.variant.handle, self._quantized, options, timing))
         return Timing(*(getattr(timing, name) for name in Timing._fields))
 
 

@@ -1,6 +1,5 @@
 """Users' kernels as variants: a Python function, FILE.py[:NAME] or FILE.cu."""
 
-import ctypes
 import functools
 import importlib.util
 import inspect
@@ -8,17 +7,16 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from ctypes import c_char_p, c_int32, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from . import library, plain, program
-from .backends import Backend
+from . import plain
+from ._core import check, ffi, find_variant, lib, program
 from .errors import UnsupportedError
-from .problem import DEFAULT_BLOCK_SIZE, Pattern, Problem, Request, Result
+from .problem import DEFAULT_BLOCK_SIZE, Backend, Pattern, Problem, Request, Result
 
 PASSED_AS_THEY_ARE = (
     "window",
@@ -94,33 +92,19 @@ class Function(Backend):
         return out, lse
 
 
-class UserKernel(ctypes.Structure):
-    _fields_ = (
-        *((name, c_char_p) for name in ("name", "entry", "clock_roles")),
-        *((name, c_char_p * 3) for name in ("image_paths", "library_paths")),
-        ("like", c_void_p),
-        ("features", c_uint32),
-        *(
-            (name, c_int32)
-            for name in ("contract_version", "launch", "padded_dim", "block_rows", "tile_keys")
-        ),
-        *((name, c_int32) for name in ("warp_rows", "threads", "shared_bytes", "clock_slots")),
-    )
+def _to_c(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_to_c(each) for each in value]
+    return ffi.new("char[]", os.fsencode(value)) if isinstance(value, str) else value
 
 
 @functools.cache
 def _compiled(path: Path) -> str:
     """The program compiles it, or finds it in its cache, and the library gets it under its path."""
     fields = program.evaluate(COMPILE, str(path))["fields"]
-    fields.update(name=str(path), like=library.find_variant(fields["like"], None).handle)
-    for name, value in fields.items():
-        if isinstance(value, str):
-            fields[name] = os.fsencode(value)
-        elif isinstance(value, list):
-            fields[name] = (c_char_p * 3)(*map(os.fsencode, value))
-    library.check(
-        library.core().vea_variant_register(ctypes.byref(UserKernel(**fields)), ctypes.byref(c_void_p()))
-    )
+    fields.update(name=str(path), like=find_variant(fields["like"]).handle)
+    fields = {name: _to_c(value) for name, value in fields.items()}
+    check(lib.vea_variant_register(ffi.new("vea_user_kernel *", fields), ffi.new("const vea_variant **")))
     return str(path)
 
 

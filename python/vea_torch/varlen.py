@@ -22,12 +22,14 @@ class Sequences(NamedTuple):
 
 def find_sequences(side: str, tensor: Tensor, offsets: Tensor | None, used: Tensor | None) -> Sequences:
     """`tensor` is [tokens, heads, channels] with offsets, and else [batch, tokens, heads, channels]."""
-    starts, tokens = to_integers(f"cu_seqlens_{side}", offsets, None), tensor.shape[:-2].numel()
+    starts, tokens = to_integers(f"cu_seqlens_{side}", offsets), tensor.shape[:-2].numel()
     if starts is None:
         starts = torch.arange(len(tensor) + 1, dtype=torch.int32, device=tensor.device) * tensor.size(1)
     if len(starts) < 2:
         raise ValueError(f"cu_seqlens_{side} must give sequences + 1 offsets")
-    used = to_integers(f"seqused_{side}", used, len(starts) - 1)
+    used = to_integers(f"seqused_{side}", used)
+    if used is not None and len(used) != len(starts) - 1:
+        raise ValueError(f"seqused_{side} has {len(used)} entries for {len(starts) - 1} sequences")
     if starts.is_cpu and not torch.compiler.is_compiling():
         if starts[0] < 0 or starts[-1] > tokens or (starts.diff() < 0).any():
             raise ValueError(f"cu_seqlens_{side} must rise, and stay between 0 and the {tokens} tokens")

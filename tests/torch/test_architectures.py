@@ -39,7 +39,7 @@ def test_a_language_model(name, use):
         assert rel_l1(use(model), want) > 2 * BOUND  # so the bound would show a mask that was lost
 
 
-class WithoutMasks(vea_torch.backends.Backend):
+class WithoutMasks(vea_torch.problem.Backend):
     def attend(self, problem, request):
         return torch.nn.functional.scaled_dot_product_attention(*problem[:3], enable_gqa=True), None
 

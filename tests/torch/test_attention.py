@@ -8,7 +8,7 @@ from support import SAMPLE, lua, random_qkv, rel_l1, same_bits, sample_layers
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from vea_torch import Quantizer, UnsupportedError, attention, auto
-from vea_torch.backends import Backend
+from vea_torch.problem import Backend
 
 
 def assert_close_to_pytorch(tensors, variant=None, **arguments):
@@ -194,8 +194,7 @@ def test_each_out_dtype_rounds_the_same_f32_result(variant):
     assert not torch.equal(full, full.bfloat16().float())
     for dtype in (torch.float16, torch.bfloat16):
         assert same_bits(attention(*tensors, variant=variant, out_dtype=dtype), full.to(dtype))
-    by_default = full if variant == "hopper_qk16" else full.bfloat16().float()
-    assert same_bits(attention(*tensors, variant=variant), by_default)
+    assert same_bits(attention(*tensors, variant=variant), full)
 
 
 def test_splits_change_the_bits_and_not_the_result():

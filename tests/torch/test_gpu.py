@@ -19,14 +19,13 @@ from vea_torch import (
     KeptKV,
     Quantizer,
     UnsupportedError,
-    abi,
     attention,
     auto,
     bench,
-    library,
     swap,
     variants,
 )
+from vea_torch._core import check, ffi, lib
 from vea_torch.flash import flash_attn_varlen_func
 
 HOPPERS = ("hopper", "hopper_qk16")
@@ -245,18 +244,14 @@ class OnHopper(unittest.TestCase):
 
 
 def new_core_tensor():
-    tensor, device, shape = abi.Tensor(), abi.Device(abi.CUDA, 0), (ctypes.c_int64 * 1)(1 << 22)
-    library.check(library.core().vea_tensor_new(abi.F32, device, 1, shape, ctypes.byref(tensor)))
+    tensor = ffi.new("vea_tensor *")
+    check(lib.vea_tensor_new(lib.VEA_F32, (lib.VEA_CUDA, 0), 1, [1 << 22], tensor))
     return tensor
 
 
 def is_allocated(address):
     base, query = ctypes.c_uint64(), ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2
     return query(ctypes.byref(base), None, ctypes.c_uint64(address)) == 0 and base.value == address
-
-
-def release(tensor):
-    library.core().vea_tensor_release(ctypes.byref(tensor))
 
 
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
@@ -272,7 +267,7 @@ class TheCallersState(unittest.TestCase):
     def contexts_after_calls(self):
         tensor = new_core_tensor()
         after_new = self.current_context()
-        release(tensor)
+        lib.vea_tensor_release(tensor)
         return [after_new, self.current_context()]
 
     def test_a_thread_without_a_context_is_left_without(self):
@@ -288,11 +283,11 @@ class TheCallersState(unittest.TestCase):
 
     def test_releasing_a_tensor_frees_it_and_spoils_no_capture(self):
         count, graph, tensor = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), new_core_tensor()
-        address = tensor.data
+        address = int(ffi.cast("uintptr_t", tensor.data))
         with torch.cuda.graph(graph):
             count += 1
             before = is_allocated(address)
-            release(tensor)
+            lib.vea_tensor_release(tensor)
             after = is_allocated(address)  # at once, since the graph may be given the same address
             count += 1
         graph.replay()

@@ -1,39 +1,29 @@
 """The package and libvea.so: their structs, their versions, and finding one from the other."""
 
-import ctypes
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import vea_torch
 from support import ROOT
-from vea_torch import abi, library
+from vea_torch._core import ffi, lib, library
+from vea_torch.problem import CAUSAL, DEFAULT_BLOCK_SIZE
 
 
-def test_structs_match_the_header(tmp_path):
-    structs = {
-        "tensor": abi.Tensor,
-        "pattern": abi.Pattern,
-        "problem": abi.Problem,
-        "sizes": abi.Sizes,
-        "inputs": abi.Inputs,
-        "quantize_options": abi.QuantizeOptions,
-        "variant_info": abi.VariantInfo,
-        "buffer": abi.Buffer,
-        "attention_call": abi.AttentionCall,
-        "run_options": abi.RunOptions,
-        "run_result": abi.RunResult,
-        "bench_options": abi.BenchOptions,
-        "timing": abi.Timing,
-    }
-    claims = [f"VEA_{name} == {value}" for name, value in vars(abi).items() if isinstance(value, int)]
-    for name, struct in structs.items():
-        claims.append(f"sizeof(vea_{name}) == {ctypes.sizeof(struct)}")
-        claims += [f"offsetof(vea_{name}, {f}) == {getattr(struct, f).offset}" for f, _ in struct._fields_]
-    source = tmp_path / "claims.c"
-    source.write_text('#include "vea.h"\n' + "".join(f'_Static_assert({claim}, "");\n' for claim in claims))
-    subprocess.run(["cc", "-fsyntax-only", "-I", ROOT / "core", source], check=True)
+def test_what_python_restates_is_as_in_the_header():
+    assert DEFAULT_BLOCK_SIZE == (lib.VEA_DEFAULT_BLOCK_ROWS, lib.VEA_DEFAULT_BLOCK_KEYS)
+    codes = lib.VEA_NOT_CAUSAL, lib.VEA_TOP_LEFT, lib.VEA_BOTTOM_RIGHT
+    assert [CAUSAL[code] for code in codes] == ["none", "top_left", "bottom_right"]
+    assert set(vea_torch.Quantizer._fields) <= set(dir(ffi.new("vea_quantize_options *")))
+
+
+def test_an_import_loads_neither_the_library_nor_its_header():
+    probe = "import sys, vea_torch; print('pycparser' in sys.modules); vea_torch.variants()"
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "VEA_LIBRARY": "/no/such.so"}
+    result = subprocess.run([sys.executable, "-c", probe], env=environment, capture_output=True, text=True)
+    assert result.stdout == "False\n" and "/no/such.so" in result.stderr and "./vea info" in result.stderr
 
 
 @pytest.mark.parametrize(("source", "shown"), [("int vea_version(void) { return 200; }", "0.2.0")])
@@ -43,7 +33,7 @@ def test_refuses_an_older_library(source, shown, tmp_path, monkeypatch):
     )
     monkeypatch.setenv("VEA_LIBRARY", str(tmp_path / "old.so"))
     with pytest.raises(OSError, match=f"old.so is from vea {shown}, and this vea_torch needs 0.3.0"):
-        library.core.__wrapped__()
+        library.load()
 
 
 def test_the_wheel_alone_runs_the_program_and_holds_the_library(tmp_path):

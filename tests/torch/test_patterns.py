@@ -71,14 +71,9 @@ def test_a_row_that_is_all_hidden_by_a_finite_value_is_as_pytorchs(variant, valu
     assert rel_l1(got[:, :, 50:], want[:, :, 50:]) < 0.06
 
 
-def test_rows_get_their_own_scales_only_where_a_key_is_hidden_from_all():
-    tensors, causal = random_qkv((1, 2, 200, 32)), torch.ones(200, 200).tril().bool()
+def test_with_a_mask_each_row_gets_its_own_scale():
+    tensors, padded = random_qkv((1, 2, 200, 32)), torch.arange(200) > 2
     by_row, by_thread = Quantizer(q_granularity="row"), Quantizer(granularity="thread")
-    assert same_bits(attention(*tensors, causal), attention(*tensors, is_causal=True))
-    balanced = Quantizer(balance=True)
-    always_by_row = attention(*tensors, causal, quantizer=balanced._replace(q_granularity="row"))
-    assert same_bits(attention(*tensors, causal, quantizer=balanced), always_by_row)
-    padded = causal & (torch.arange(200) > 2)
     assert same_bits(attention(*tensors, padded), attention(*tensors, padded, quantizer=by_row))
     assert not same_bits(attention(*tensors, padded), attention(*tensors, padded, quantizer=by_thread))
 
@@ -91,7 +86,7 @@ def test_a_mask_of_any_rank_broadcasts_and_is_never_expanded():
             rel_l1(attention(*tensors, mask), pytorch_attention(*tensors, mask.expand(2, 3, 2, 70, 90)))
             < 0.05
         )
-    assert masks.derive(torch.zeros(9).expand(1000, 1000, 1000, 9), True).mask.numel() == 9
+    assert masks.with_infinities(torch.zeros(9).expand(1000, 1000, 1000, 9)).numel() == 9
 
 
 def test_a_causal_bias_of_another_size_is_as_pytorchs():
@@ -109,8 +104,8 @@ def test_a_causal_bias_of_another_size_is_as_pytorchs():
 
 
 def test_a_model_derives_from_its_mask_once_until_that_changes(monkeypatch):
-    derived, derive = [], masks.derive
-    monkeypatch.setattr(masks, "derive", lambda *arguments: derived.append(1) or derive(*arguments))
+    derived, derive = [], masks.with_infinities
+    monkeypatch.setattr(masks, "with_infinities", lambda *arguments: derived.append(1) or derive(*arguments))
     tensors, mask = random_qkv(), torch.randn(70, 70)
     with vea_torch.swap():
         first = pytorch_attention(*tensors, mask)
@@ -132,20 +127,20 @@ PACKED = {"cu_seqlens_q": [0, 30, 70], "cu_seqlens_k": [0, 30, 70]}
     ("keywords", "cause"),
     [
         ({"softcap": 0}, "softcap must be positive"),
-        ({"softcap": torch.nan}, "softcap must be positive"),
+        ({"softcap": torch.nan}, "softcap is nan"),
         ({"window": 4}, "window must be two integers"),
         ({"window": (1.5, 0)}, "window must be two integers"),
-        ({"window": (-2, 0)}, "at least -1"),
-        ({"sinks": torch.zeros(3)}, "each of 4 heads"),
+        ({"window": (-2, 0)}, "or -1 for no limit"),
+        ({"sinks": torch.zeros(3)}, r"sinks .* must have shape \[4\]"),
         ({"sinks": [0, 0, torch.inf, 0]}, "sinks"),
         ({"attn_mask": torch.full((70,), torch.nan), "softcap": 1}, "bias"),
         ({"kv_lens": [71]}, "kv_lens"),
         ({"kv_lens": [2**32 + 5]}, "kv_lens"),
-        ({"q_lens": [3, 3]}, "2 entries for a batch of 1"),
+        ({"q_lens": [3, 3]}, r"q_lens .* must have shape \[1\]"),
         ({"q_lens": [2.5]}, "row of integers"),
-        ({"block_size": (8, 8)}, "needs a block_mask"),
-        ({"block_mask": torch.ones(1, 1, 1, 1).bool()}, r"need \[1 or 1, 4 or 1, 2, 1\]"),
-        ({"cu_seqlens_q": [0, 70]}, "must each give"),
+        ({"block_size": (8, 8)}, "without a block_mask"),
+        ({"block_mask": torch.ones(1, 1, 1, 1).bool()}, r"does not broadcast to \[1, 4, 2, 1\]"),
+        ({"cu_seqlens_q": [0, 70]}, "need both"),
         (PACKED | {"cu_seqlens_k": [0, 80, 70]}, "cu_seqlens_k"),
         (PACKED | {"cu_seqlens_q": [0, 30, 69]}, "cu_seqlens_q"),
     ],

@@ -208,6 +208,6 @@ def test_swap_reaches_pytorchs_own_layer_and_a_causal_bias_when_they_are_compile
         return scaled_dot_product_attention(x[:, :9], x, x, bias)
 
     torch.compiler.reset()
-    with vea_torch.swap() as report:
+    with vea_torch.swap("hopper_qk16") as report:
         assert same_bits(torch.compile(run, backend="aot_eager", fullgraph=True)(x), run(x))
     assert report.to_vea == 4

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch import Quantizer, UnsupportedError, attention
+from vea_torch import Quantizer, UnsupportedError, attention, functional
 from vea_torch.flash import flash_attn_func, flash_attn_varlen_func
 from vea_torch.sage import sageattn, sageattn_varlen
 
@@ -154,6 +154,32 @@ def test_each_call_has_pytorchs_dtype_as_autocast_changes(function, dtype):
         with torch.autocast("cpu", cast, enabled=cast is not None):
             got, wanted = function(*tensors), pytorch_attention(*tensors).dtype
         assert got.dtype == wanted and same_bits(got, function(*(x.to(wanted) for x in tensors)))
+
+
+def test_the_fast_path_takes_new_shapes_and_leaves_odd_calls_to_the_long_way(monkeypatch):
+    def the_long_way(*arguments):
+        return attention(*arguments, q_lens=[arguments[0].size(2)] * len(arguments[0]))
+
+    drawn = [random_qkv((2, 4, n, size), (2, 4, 2 * n, size)) for n, size in ((9, 32), (70, 32), (70, 64))]
+    drawn.append([x.transpose(1, 2).contiguous().transpose(1, 2) for x in drawn[0]])
+    calls = drawn + [[q, k, v, torch.rand(2, 1, 1, k.size(2)) > 0.3] for q, k, v in drawn]
+    wanted = [the_long_way(*call) for call in calls]
+    attention(*calls[0]), attention(*calls[-1])
+    with monkeypatch.context() as patch:
+        patch.setattr(functional, "to_problem", None)
+        assert all(same_bits(attention(*call), want) for call, want in zip(calls, wanted, strict=True))
+
+    q, k, v = drawn[0]
+    assert same_bits(attention(q, k[:1], v[:1]), attention(q, k[[0, 0]], v[[0, 0]]))
+    assert attention(q[:, :, :0], k, v).shape == (2, 4, 0, 32)
+    for cause, wrong in (
+        ("enable_gqa", (k[:, :2], v[:, :2])),
+        ("dtypes", (k, v.half())),
+        ("rows", (k, v[:, :, 1:])),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            attention(q, *wrong)
+    assert same_bits(attention(q, k, v), wanted[0])
 
 
 def test_a_repeated_call_reads_its_own_tensors():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..library import experiments
+from .._core.paths import EXPERIMENTS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -20,7 +20,7 @@ def positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser, tokens: int, dtype: str) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (%(default)s)")
     parser.add_argument(
-        "--text", type=Path, default=experiments() / "data/alice.txt", help="a UTF-8 file (data/alice.txt)"
+        "--text", type=Path, default=EXPERIMENTS / "data/alice.txt", help="a UTF-8 file (data/alice.txt)"
     )
     parser.add_argument("--tokens", type=positive, default=tokens, help="how many to take (%(default)s)")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default=dtype)

@@ -2,31 +2,18 @@
 
 import json
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
-from . import library
+from . import paths
 
 CALL = """
 local errors, json = require "vea.base.errors", require "vea.base.json"
 local ok, result = pcall(function(given) %s end, json.decode(io.read("*a")))
 io.write(json.encode(ok and { result = result } or { error = errors.cause(result) }))
 """
-
-
-def find() -> str:
-    """$VEA_PROGRAM, or the program of the library's build or install, or the one on the PATH."""
-    if program := os.environ.get("VEA_PROGRAM"):
-        return program
-    folder = Path(library.core()._name).absolute().parent
-    beside = os.pathsep.join([str(folder), str(folder.parent / "bin"), os.environ.get("PATH", "")])
-    if program := shutil.which("vea", path=beside):
-        return program
-    raise OSError("this needs the vea program: put it on the PATH, or set VEA_PROGRAM")
 
 
 def evaluate(
@@ -42,7 +29,7 @@ def evaluate(
         json.dump(given, request)
         request.seek(0)
         environment = {**os.environ, **(variables or {})}
-        words = [find(), "-e", CALL % body]
+        words = [str(paths.PROGRAM), "-e", CALL % body]
         with subprocess.Popen(
             words, stdin=request, stdout=answer, env=environment, pass_fds=descriptors
         ) as child:
