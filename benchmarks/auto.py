@@ -1,0 +1,139 @@
+"""Times variant="auto" beside vea and PyTorch, on shapes and masks that are drawn from a seed.
+
+    python3 benchmarks/auto.py --count 200 --json auto.json
+
+The three run by turns, as CUDA graphs, and each output is checked against PyTorch's after a replay.
+"""
+
+import argparse
+import json
+import math
+import random
+import statistics
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import vea_torch
+from timer import by_turns, timed
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+MASKS = ("none", "causal", "bottom right", "padding", "key bias", "dense", "bias", "head bias")
+HEADS = ((8, 8), (12, 12), (16, 16), (24, 24), (32, 32), (16, 8), (32, 8), (64, 8), (28, 4), (8, 1), (2, 2))
+HEAD_SIZES = (32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 128, 160, 192, 256)
+DTYPES = ("bfloat16",) * 7 + ("float16", "float16", "float32")
+BOUND = 0.07  # on rel-L1
+
+
+class Draw(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    dtype: str
+    mask: str
+
+
+def draw(choose: random.Random, least_scores: float, most_scores: float) -> Draw:
+    def length(least: int, most: int) -> int:
+        size = round(math.exp(choose.uniform(math.log(least), math.log(most))))
+        return size if choose.random() < 0.5 else 1 << round(math.log2(size))
+
+    mask = choose.choice(("none", "causal", *MASKS))
+    while True:
+        batch, (heads, kv_heads), keys = (
+            length(1, 64) if choose.random() < 0.6 else 1,
+            choose.choice(HEADS),
+            length(64, 32768),
+        )
+        is_square = mask == "causal" or (mask != "bottom right" and choose.random() < 0.6)
+        queries = keys if is_square else length(1, keys if mask == "bottom right" else 32768)
+        # With a mask, PyTorch may take the kernel that holds all the scores in memory.
+        most = most_scores if mask in MASKS[:3] else most_scores / 4
+        dtype = choose.choice(DTYPES)
+        most = most / 4 if dtype == "float32" else most
+        if (
+            least_scores <= batch * heads * max(queries, 64) * keys <= most
+            and batch * heads * max(queries, keys) <= 1 << 22
+        ):
+            return Draw(batch, heads, kv_heads, queries, keys, choose.choice(HEAD_SIZES), dtype, mask)
+
+
+def arguments_of(case: Draw, device: str) -> dict[str, Any]:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=getattr(torch, case.dtype), device=device)
+
+    batch, heads, kv_heads, queries, keys, head_dim = case[:6]
+    masks = {
+        "bottom right": lambda: causal_lower_right(queries, keys),
+        "padding": lambda: (torch.arange(keys, device=device) >= keys // 50).repeat(batch, 1, 1, 1),
+        "key bias": lambda: normal(batch, 1, 1, keys),
+        "dense": lambda: normal(batch, 1, queries, keys) > -1,  # so that no tile can be skipped
+        "bias": lambda: normal(1, 1, queries, keys),
+        "head bias": lambda: normal(1, heads, queries, keys),
+    }
+    return {
+        "query": normal(batch, heads, queries, head_dim),
+        "key": normal(batch, kv_heads, keys, head_dim),
+        "value": normal(batch, kv_heads, keys, head_dim),
+        "attn_mask": masks[case.mask]() if case.mask in masks else None,
+        "is_causal": case.mask == "causal",
+        "enable_gqa": heads != kv_heads,
+    }
+
+
+def measure(case: Draw, device: str, seconds: float) -> dict[str, float]:
+    arguments = arguments_of(case, device)
+    calls = {
+        "pytorch": partial(scaled_dot_product_attention, **arguments),
+        "vea": partial(vea_torch.attention, **arguments, splits="auto"),
+        "auto": partial(vea_torch.attention, **arguments, variant="auto"),
+    }
+    timers = {name: timed(call, device == "cuda") for name, call in calls.items()}
+    want = timers["pytorch"].output().float()
+    for name in ("vea", "auto"):
+        if not (error := (timers[name].output() - want).abs().sum() / want.abs().sum()) <= BOUND:
+            sys.exit(f"{name} is wrong on {case}: rel-L1 {error:.3g}")
+    return by_turns({name: partial(timer.microseconds, seconds) for name, timer in timers.items()}, rounds=3)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--count", type=int, default=100, help="of draws (%(default)s)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--seconds", type=float, default=0.005, help="to sample each figure for (%(default)s)"
+    )
+    parser.add_argument("--json", type=Path, help="a file for the figures")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="runs small problems on the CPU, to try the script"
+    )
+    args = parser.parse_args()
+    if not (args.dry_run or torch.cuda.is_available()):
+        sys.exit("auto.py needs a GPU, and a PyTorch built for CUDA")
+    choose, rows = random.Random(args.seed), []
+    for _ in range(args.count):
+        case = draw(choose, 1, 4e5) if args.dry_run else draw(choose, 4e6, 2e9)
+        with torch.no_grad():
+            times = measure(case, "cpu" if args.dry_run else "cuda", args.seconds)
+        rows.append(case._asdict() | times)
+        print(*case, *(f"{name} {time:.1f} us" for name, time in times.items()), sep=", ", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(rows))
+    for label, others in (("PyTorch", ["pytorch"]), ("the better of vea and PyTorch", ["vea", "pytorch"])):
+        speeds = [min(row[name] for name in others) / row["auto"] for row in rows]
+        print(
+            f"auto over {label}: worst {min(speeds):.2f}, geometric mean {statistics.geometric_mean(speeds):.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
