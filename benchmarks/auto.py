@@ -130,9 +130,8 @@ def main() -> None:
         args.json.write_text(json.dumps(rows))
     for label, others in (("PyTorch", ["pytorch"]), ("the better of vea and PyTorch", ["vea", "pytorch"])):
         speeds = [min(row[name] for name in others) / row["auto"] for row in rows]
-        print(
-            f"auto over {label}: worst {min(speeds):.2f}, geometric mean {statistics.geometric_mean(speeds):.2f}"
-        )
+        mean = statistics.geometric_mean(speeds)
+        print(f"auto over {label}: worst {min(speeds):.2f}, geometric mean {mean:.2f}")
 
 
 if __name__ == "__main__":

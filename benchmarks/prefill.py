@@ -24,7 +24,7 @@ from harness.results import Figure, Results
 from harness.workloads import Case, Workload
 from peers import NotInstalledError
 from timer import Timer, by_turns
-from vea_torch import outputs
+from vea_torch._core import outputs
 
 DRY_RUN_LENGTH = 256
 

@@ -11,10 +11,10 @@ from timer import Eager, Graph, Timer, timed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from vea_torch.calls import Call
-from vea_torch.keywords import Keywords
-from vea_torch.problem import Request
-from vea_torch.timing import Bench
+from vea_torch.dispatch.timing import Bench
+from vea_torch.problem.keywords import Keywords
+from vea_torch.problem.sdpa import Call
+from vea_torch.problem.types import Request
 
 from .workloads import Case
 

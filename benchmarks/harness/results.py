@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from vea_torch import outputs
-from vea_torch._core import program
+from vea_torch._core import outputs, program
 
 from .workloads import DENSE
 

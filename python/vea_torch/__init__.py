@@ -1,18 +1,22 @@
 """vea's low-bit attention in PyTorch: call it, swap it into a model, or record a model's tensors."""
 
+import importlib
+from contextlib import suppress
+
+import wrapt
+
 from ._core import variants
-from .auto import report as auto_report
+from .backends.recipe import Recipe
 from .checking import Check, check
-from .counts import SwapReport
+from .dispatch.auto import report as auto_report
+from .dispatch.counts import SwapReport
+from .dispatch.functional import attention
+from .dispatch.kept_kv import KeptKV
+from .dispatch.timing import Timing, bench
 from .errors import UnsupportedError
-from .functional import attention
-from .kept import KeptKV
-from .late_import import import_after
-from .quantizer import Quantizer
-from .recipe import Recipe
-from .recording import Recording, record
-from .swapping import swap
-from .timing import Timing, bench
+from .problem.quantizer import Quantizer
+from .record.recording import Recording, record
+from .swap.swapping import swap
 
 __all__ = [
     "Check",
@@ -32,5 +36,11 @@ __all__ = [
     "variants",
 ]
 
-# This gives Transformers attn_implementation="vea".
-import_after("transformers.modeling_utils", f"{__name__}.hugging_face")
+
+def _offer_to_transformers(_modeling_utils: object) -> None:
+    """Gives Transformers attn_implementation="vea", once the program imports it."""
+    with suppress(ImportError):  # it is too old for vea, which must not stop its other users
+        importlib.import_module(".integrations.hugging_face", __name__)
+
+
+wrapt.register_post_import_hook(_offer_to_transformers, "transformers.modeling_utils")

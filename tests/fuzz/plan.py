@@ -12,7 +12,9 @@ import torch
 
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(TESTS / "torch"), str(TESTS.parent / "python")]
-with atheris.instrument_imports(include=["vea_torch.plans", "vea_torch.quantizer", "vea_torch.layers"]):
+with atheris.instrument_imports(
+    include=["vea_torch.swap.plans", "vea_torch.problem.quantizer", "vea_torch.interception.layers"]
+):
     import vea_torch
     from blocks import Block, Stack
 

@@ -5,6 +5,7 @@ import tiny
 import torch
 import vea_torch
 from support import rel_l1, same_bits
+from vea_torch.problem.types import Backend
 
 BOUND = 0.05
 
@@ -39,7 +40,7 @@ def test_a_language_model(name, use):
         assert rel_l1(use(model), want) > 2 * BOUND  # so the bound would show a mask that was lost
 
 
-class WithoutMasks(vea_torch.problem.Backend):
+class WithoutMasks(Backend):
     def attend(self, problem, request):
         return torch.nn.functional.scaled_dot_product_attention(*problem[:3], enable_gqa=True), None
 

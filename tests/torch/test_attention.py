@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from support import SAMPLE, lua, random_qkv, rel_l1, same_bits, sample_layers
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch import Quantizer, UnsupportedError, attention, auto
-from vea_torch.problem import Backend
+from vea_torch import Quantizer, UnsupportedError, attention
+from vea_torch.dispatch import auto
+from vea_torch.problem.types import Backend
 
 
 def assert_close_to_pytorch(tensors, variant=None, **arguments):

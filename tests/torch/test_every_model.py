@@ -12,6 +12,8 @@ import pytest
 import torch
 import vea_torch
 from support import rel_l1
+from vea_torch.backends import fallback
+from vea_torch.problem.types import Backend
 
 pytest.importorskip("transformers")
 import every_model
@@ -37,11 +39,11 @@ def chosen():
     )
 
 
-class Unrounded(vea_torch.backends.Backend):
+class Unrounded(Backend):
     """Computes the problem that a kernel would get, so that only a wrong problem shows."""
 
     def attend(self, problem, request):
-        return vea_torch.plain.run(problem, request)
+        return fallback.run(problem, request)
 
 
 def uses(model):

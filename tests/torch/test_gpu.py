@@ -15,17 +15,9 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 
 # isort: split
 # support has put the package on the path.
-from vea_torch import (
-    KeptKV,
-    Quantizer,
-    UnsupportedError,
-    attention,
-    auto,
-    bench,
-    swap,
-    variants,
-)
+from vea_torch import KeptKV, Quantizer, UnsupportedError, attention, bench, swap, variants
 from vea_torch._core import check, ffi, lib
+from vea_torch.dispatch import auto
 from vea_torch.flash import flash_attn_varlen_func
 
 HOPPERS = ("hopper", "hopper_qk16")

@@ -1,13 +1,13 @@
 """attn_implementation="vea"."""
 
+import subprocess
 import sys
 
 import pytest
 import tiny
 import torch
 import vea_torch
-from support import rel_l1, same_bits
-from vea_torch import late_import
+from support import ROOT, rel_l1, same_bits
 
 USES = [
     *(("llama", use) for use in tiny.CALLS),
@@ -89,19 +89,9 @@ def test_layers_that_are_compiled_one_by_one_take_the_mask():
     assert same_bits(tiny.prefill(model), want)
 
 
-def test_a_follower_is_imported_with_its_library_in_either_order(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
-    for name, source in (
-        ("a_library", "READY = 1"),
-        ("early", "from a_library import READY"),
-        ("late", ""),
-        ("unfit", "from a_library import NEW"),
-    ):
-        (tmp_path / f"{name}.py").write_text(source)
-    late_import.import_after("a_library", "early")
-    assert "early" not in sys.modules and "a_library" not in sys.modules
-    __import__("a_library")
-    late_import.import_after("a_library", "late")
-    late_import.import_after("a_library", "unfit")
-    assert sys.modules["early"].READY == 1 and "late" in sys.modules
+def test_the_plug_in_comes_with_transformers_and_does_not_import_it():
+    probe = """import sys, vea_torch
+assert "transformers" not in sys.modules
+from transformers.modeling_utils import AttentionInterface
+assert "vea" in AttentionInterface()"""
+    subprocess.run([sys.executable, "-c", probe], cwd=ROOT / "python", check=True)

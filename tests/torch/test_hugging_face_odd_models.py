@@ -93,7 +93,7 @@ def test_a_keyword_that_may_change_the_result_is_refused(keyword):
 
 
 def test_an_older_transformers_is_refused_and_the_package_asks_for_the_same(monkeypatch):
-    loading = pytest.importorskip("vea_torch.hugging_face.loading")
+    loading = pytest.importorskip("vea_torch.integrations.hugging_face.loading")
     assert f'"transformers>={loading.OLDEST_TRANSFORMERS}"' in (ROOT / "pyproject.toml").read_text()
     monkeypatch.setattr(loading, "INSTALLED", "5.3.0")
     with pytest.raises(

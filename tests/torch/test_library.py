@@ -9,7 +9,7 @@ import pytest
 import vea_torch
 from support import ROOT
 from vea_torch._core import ffi, lib, library
-from vea_torch.problem import CAUSAL, DEFAULT_BLOCK_SIZE
+from vea_torch.problem.types import CAUSAL, DEFAULT_BLOCK_SIZE
 
 
 def test_what_python_restates_is_as_in_the_header():

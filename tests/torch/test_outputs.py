@@ -97,7 +97,7 @@ def test_wrong_arguments_fail_before_the_model_runs(folder):
 def test_a_kill_during_the_save_leaves_nothing(folder):
     killed = """
 import os, signal
-from vea_torch import outputs
+from vea_torch._core import outputs
 def pieces():
     yield bytes(1 << 20)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -7,7 +7,8 @@ from drawn import draw, exact, lse_difference
 from support import random_qkv, rel_l1, same_bits
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch import Quantizer, attention, masks
+from vea_torch import Quantizer, attention
+from vea_torch.problem import masks
 
 HOPPERS = ["hopper", "hopper_qk16"]
 

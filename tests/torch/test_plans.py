@@ -10,7 +10,9 @@ import torch
 import vea_torch
 from blocks import Block, Encoder, Stack
 from support import same_bits, vea
-from vea_torch import Quantizer, plans, swapping
+from vea_torch import Quantizer
+from vea_torch.dispatch import auto
+from vea_torch.swap import plans, swapping
 
 
 @pytest.fixture
@@ -62,7 +64,7 @@ def test_with_auto_a_plan_applies_only_where_vea_is_faster(model, plan, x):
     want = model(x)
     with vea_torch.swap("auto", plan=plan) as report:
         assert same_bits(model(x), want)
-    assert report.reasons == {vea_torch.auto.ON_CPU: 2, swapping.PLANNED: 1}
+    assert report.reasons == {auto.ON_CPU: 2, swapping.PLANNED: 1}
 
 
 def changed(plan, **fields):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from support import ROOT, lua, random_qkv, rel_l1, same_bits
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
-from vea_torch import recording as recordings
+from vea_torch.record import recording as recordings
 
 
 def test_a_recording_flags_what_vea_cannot_express_and_changes_nothing(model, x, tmp_path):

@@ -9,8 +9,10 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch import Quantizer, UnsupportedError, attention, functional
+from vea_torch import Quantizer, UnsupportedError, attention
+from vea_torch.dispatch import functional
 from vea_torch.flash import flash_attn_func, flash_attn_varlen_func
+from vea_torch.problem.types import Pattern
 from vea_torch.sage import sageattn, sageattn_varlen
 
 
@@ -45,7 +47,7 @@ def test_compiles_with_any_keywords(seed, variant):
 
 def test_the_operator_describes_its_results_truly():
     q, k, v = (x.transpose(1, 2) for x in random_qkv((2, 70, 4, 32)))
-    pattern, settings = vea_torch.problem.Pattern(), [None] * (4 + len(Quantizer._fields))
+    pattern, settings = Pattern(), [None] * (4 + len(Quantizer._fields))
     arguments = q, k, v[..., :8], torch.float32, True, *pattern, *settings
     outcome = torch.library.opcheck(
         torch.ops.vea.attention, arguments, test_utils=("test_schema", "test_faketensor")

@@ -15,8 +15,8 @@ import torch
 
 import vea_torch
 
-from .. import outputs
-from ..recording import Recording
+from .._core import outputs
+from ..record.recording import Recording
 from . import language_model
 
 

@@ -1,0 +1,74 @@
+"""Sending a checked problem to the core, to a backend or to PyTorch."""
+
+import torch
+from torch import Tensor
+
+from .._pytorch import computes_tangents, is_ordinary, is_wrapper
+from ..backends import custom_op, external, fallback
+from ..errors import UnsupportedError
+from ..problem.structs import check_problem
+from ..problem.types import Backend, Problem, Request, Result
+from . import auto
+
+
+def _refusal(problem: Problem) -> str | None:
+    """Why only PyTorch can compute this."""
+    q, k, v, pattern = problem
+    floats = [x for x in (q, k, v, pattern.bias, pattern.sinks) if x is not None]
+    if torch.is_grad_enabled() and any(x.requires_grad for x in floats):
+        return "vea computes no gradients: call it under torch.no_grad()"
+    if torch.compiler.is_compiling():
+        return None
+    if computes_tangents():
+        return "vea computes no forward-mode tangents"
+    if any(is_wrapper(x) for x in floats):
+        return "vea takes no distributed or quantized tensor subclass"
+    return None
+
+
+def _without_scores(problem: Problem, request: Request) -> Result:
+    q, _, v, pattern = problem
+    out = q.new_zeros((*q.shape[:3], v.size(3)), dtype=request.out_dtype or q.dtype)
+    if not request.return_lse:
+        return out, None
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+    return out, lse if pattern.sinks is None else lse.copy_(pattern.sinks[:, None])
+
+
+def ready(problem: Problem) -> Problem:
+    """For what runs in Python. The operator does the same where it runs."""
+    tensors: list[Tensor] = [x for x in problem.pattern.tensors() if x is not None]
+    if is_ordinary(*problem[:3], *tensors):
+        check_problem(problem)
+    return problem.on_one_device()
+
+
+def has_fused_kernel(problem: Problem, request: Request) -> bool:
+    """Whether scaled_dot_product_attention takes the problem as it is."""
+    pattern = problem.pattern._replace(mask=None, bias=None)
+    beyond = pattern.softcap, pattern.window, *pattern.tensors()
+    return not request.return_lse and all(field is None for field in beyond)
+
+
+def _run_faster(problem: Problem, request: Request) -> Result:
+    q, k, v, pattern = problem
+    is_causal = pattern.causal == "top_left" or (pattern.causal != "none" and q.size(2) == k.size(2))
+    reason = _refusal(problem) or auto.reason_to_leave(q, k, v, is_causal, has_fused_kernel(problem, request))
+    if reason is None:
+        result = custom_op.run(problem, request._replace(variant=auto.VARIANT))
+    else:
+        result = fallback.run(ready(problem), request)
+    auto.count(reason)
+    return result
+
+
+def run(problem: Problem, request: Request) -> Result:
+    if problem.q.numel() == 0 or problem.v.numel() == 0:
+        return _without_scores(problem, request)
+    if request.variant == auto.NAME:
+        return _run_faster(problem, request)
+    if refusal := _refusal(problem):
+        raise UnsupportedError(refusal)
+    if isinstance(request.variant, Backend):
+        return external.run(request.variant, ready(problem), request)
+    return custom_op.run(problem, request)

@@ -1,0 +1,108 @@
+"""The attention function that Transformers' models call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ...dispatch import auto
+from ...dispatch.functional import attend
+from ...interception import compiled, handlers
+from ...problem.keywords import NO_KEYWORDS, Keywords
+from ...problem.sdpa import Call
+from ...problem.types import Request
+from .keywords import refuse_unknown
+from .masks import Band, Description, LazyMask
+
+
+def _unread(mask: Tensor | None, query: Tensor, key: Tensor) -> Description | None:
+    """The mask's description, if that still says all about this call."""
+    if not isinstance(mask, LazyMask) or mask.description.additive is not None:
+        return None
+    asked = mask.description.asked
+    fits = asked["q_length"] == query.size(2) and asked["kv_length"] == key.size(2)
+    return mask.description if fits else None
+
+
+def _with_dense_mask(call: Call, description: Description | None) -> Call:
+    mask, is_causal = call.attn_mask, call.is_causal
+    if description is not None:
+        mask, is_causal = description.boolean(), description.is_causal
+    elif isinstance(mask, LazyMask):
+        mask = mask.build()
+    if mask is not None:
+        mask = mask.to(call.query.device)
+    return call._replace(attn_mask=mask, is_causal=is_causal and mask is None and call.query.size(2) > 1)
+
+
+def _with_band(call: Call, band: Band) -> tuple[Call, Keywords]:
+    query, key, value = call[:3]
+    padding = None if band.padding is None else band.padding.to(query.device)
+    if isinstance(band.keys, Tensor):
+        lengths = band.keys.to(query.device).expand(query.size(0))
+        return call._replace(attn_mask=padding, is_causal=False), Keywords(band.window, kv_lens=lengths)
+    is_causal = band.window == (-1, 0) and band.keys == query.size(2)
+    call = call._replace(
+        key=key[:, :, : band.keys],
+        value=value[:, :, : band.keys],
+        attn_mask=None if padding is None else padding[..., : band.keys],
+        is_causal=is_causal,
+    )
+    return call, Keywords(None if is_causal or band.window == (-1, -1) else band.window)
+
+
+def _with_bias(call: Call, bias: Tensor) -> Call:
+    mask, bias = call.attn_mask, bias[..., : call.key.size(2)]
+    if mask is not None:
+        bias = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    return call._replace(attn_mask=bias)
+
+
+def _reason_to_leave(call: Call, is_causal: bool) -> str | None:
+    query, key, value = call[:3]
+    if call.dropout_p > 0 or (torch.is_grad_enabled() and query.requires_grad):
+        return "auto: training"
+    return auto.reason_to_leave(query, key, value, is_causal and query.size(2) == key.size(2))
+
+
+def attention(
+    request: Request,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Gives [batch, queries, heads, channels], and no weights."""
+    refuse_unknown(others, attention_mask)
+    if is_causal is None:  # it counts only for a model that makes no mask
+        is_causal = bool(getattr(module, "is_causal", False))
+    call = Call(query, key, value, attention_mask, dropout, is_causal, scaling, enable_gqa=True)
+    description, is_offered = _unread(attention_mask, query, key), handlers.is_on()
+
+    may_leave = request.variant == auto.NAME and not is_offered and softcap is None and s_aux is None
+    if may_leave and (reason := _reason_to_leave(call, is_causal)):
+        auto.count(reason)
+        call = _with_dense_mask(call, description)
+        arguments = {"is_causal": call.is_causal, "position_bias": position_bias}
+        return sdpa_attention_forward(module, *call[:5], scaling, **arguments)  # type: ignore[no-any-return, arg-type, unused-ignore]
+
+    if description is not None and description.band is not None and query.size(2) > 1:
+        call, keywords = _with_band(call, description.band)
+    else:
+        call, keywords = _with_dense_mask(call, description), Keywords()
+    if position_bias is not None:
+        call = _with_bias(call, position_bias)
+    keywords = keywords._replace(softcap=softcap, sinks=s_aux)
+    if call.attn_mask is None and all(field is None for field in keywords):
+        keywords = NO_KEYWORDS
+    out = compiled.offer_anywhere(call, keywords) if is_offered else attend(call, keywords, request)[0]
+    return out.transpose(1, 2).contiguous(), None

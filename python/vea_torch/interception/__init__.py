@@ -1,0 +1,1 @@
+"""Catching the attention calls of an unchanged model, and telling which layer made each."""

@@ -1,0 +1,110 @@
+"""Turning attn_mask into what the core takes. All of it runs on the mask's device, and none of it waits."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from .._pytorch import base_and_version, current_raw_stream
+
+
+def hiding_bias(dtype: torch.dtype) -> float:
+    """Models hide a key with -inf, with the dtype's lowest value, or with -1e9."""
+    return max(-1e9, torch.finfo(dtype).min)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def bottom_right(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def express(mask: Tensor | None, is_causal: bool, scores: tuple[int, ...]) -> tuple[str, Tensor | None]:
+    """The name of the causal mask, and attn_mask with rank 4.
+
+    `scores` is the shape [..., heads, queries, keys], with at least one batch axis.
+    """
+    if isinstance(mask, CausalBias):
+        if is_causal:
+            raise ValueError("a causal bias cannot go with is_causal")
+        sizes = mask.seq_len_q, mask.seq_len_kv
+        if mask.variant == CausalVariant.LOWER_RIGHT and sizes == scores[-2:]:
+            return "bottom_right", None
+        if mask.variant == CausalVariant.UPPER_LEFT or sizes[0] == sizes[1]:
+            return "top_left", None  # PyTorch reads these as is_causal, whatever the tensors' sizes
+        mask = bottom_right(*sizes, torch.device("cpu"))
+    causal = "top_left" if is_causal else "none"
+    if mask is None:
+        return causal, None
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor, not {type(mask).__name__}")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise ValueError(f"attn_mask must be boolean or floating-point, not {mask.dtype}")
+    missing = len(scores) - mask.dim()
+    if missing < 0 or any(size not in (1, scores[missing + axis]) for axis, size in enumerate(mask.shape)):
+        raise ValueError(
+            f"attn_mask has shape {list(mask.shape)}, which does not broadcast to {list(scores)}"
+        )
+    if missing:
+        mask = mask[(None,) * missing]
+    return causal, mask if len(scores) == 4 else mask.expand(*scores[:-3], -1, -1, -1).flatten(0, -4)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With size 1 for each axis that only repeats its values."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
+def with_infinities(bias: Tensor) -> Tensor:
+    """Only -inf hides a key from the core, so it replaces the other hiding values in rows that keep a key."""
+    bias = unexpanded(bias)
+    if bias.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        bias = torch.where(bias.isfinite(), bias.clamp(min=torch.finfo(torch.float32).min), bias).float()
+    lowest = hiding_bias(bias.dtype)
+    keeps_a_key = bias.amax(-1, keepdim=True) > lowest / 2
+    return bias.masked_fill((bias <= lowest) & keeps_a_key, -torch.inf)
+
+
+class _Remembered(threading.local):
+    def __init__(self) -> None:
+        self.biases: list[tuple[weakref.ref[Tensor], object, Tensor]] | None = None
+
+
+_remembered = _Remembered()
+
+
+@contextmanager
+def remembering_biases() -> Iterator[None]:
+    """For the run of a model, whose layers are given the same few."""
+    earlier, _remembered.biases = _remembered.biases, []
+    try:
+        yield
+    finally:
+        _remembered.biases = earlier
+
+
+def with_infinities_once(bias: Tensor) -> Tensor:
+    """`with_infinities`, which `remembering_biases` does only once for a tensor until that changes.
+
+    Tensors of inference mode count no changes, and a CUDA graph must hold the work for its replays.
+    """
+    known = _remembered.biases
+    if known is None or bias.is_inference() or is_capturing(bias):
+        return with_infinities(bias)
+    owner, version = base_and_version(bias)
+    stream = current_raw_stream(bias.get_device()) if bias.is_cuda else None
+    state = version, bias.data_ptr(), bias.shape, bias.stride(), bias.dtype, stream
+    for known_owner, known_state, result in known:
+        if known_owner() is owner and known_state == state:
+            return result
+    result = with_infinities(bias)
+    known[:] = (weakref.ref(owner), state, result), *known[:1]  # models have a local and a global mask
+    return result

@@ -1,0 +1,1 @@
+"""Running a model with vea's attention. As an attribute of the package, `swap` is the function."""

@@ -1,0 +1,141 @@
+"""Running an unchanged model with vea's attention."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from .._core import find_variant
+from .._pytorch import is_in_func_transform
+from ..backends import external
+from ..backends.external import VariantLike
+from ..dispatch import auto
+from ..dispatch.counts import SwapReport
+from ..dispatch.functional import attend, to_request
+from ..interception import compiled
+from ..interception.handlers import Handler
+from ..interception.intercept import intercept
+from ..interception.layers import LayerChoice, LayerName, LayerTracker
+from ..problem.keywords import Keywords
+from ..problem.masks import remembering_biases
+from ..problem.quantizer import DEFAULTS, Quantizer, to_options
+from ..problem.sdpa import Call
+from ..problem.types import Backend, Request
+from .plans import PYTORCH, Plan, PlanLike
+
+SKIPPED = "the layer is named in skip"
+PLANNED = "the plan leaves the layer to PyTorch"
+UNPLANNED = "the plan does not name the layer"
+TRANSFORMED = "the call is inside a transform of torch.func"
+OTHER_THREADS = ". A thread that was running before the block needs a swap of its own"
+
+
+class Swap:
+    """Decides where each of a model's calls goes, and counts them."""
+
+    def __init__(self, request: Request, skip: Iterable[LayerName], plan: PlanLike | None) -> None:
+        self.report, self.skipped = SwapReport(), LayerChoice(skip)
+        self.plan = None if plan is None else Plan(plan)
+        self._is_auto = request.variant == auto.NAME
+        if self.plan and (request.quantizer != DEFAULTS or not (self._is_auto or request.variant is None)):
+            raise ValueError(
+                'a plan chooses each variant and quantizer: give it alone, or with variant="auto"'
+            )
+        self._request = request._replace(variant=auto.VARIANT) if self._is_auto else request
+        if isinstance(self._request.variant, Backend):
+            external.check_request(request)
+        else:
+            to_options(request.quantizer, find_variant(self._request.variant))  # so a typo fails here
+        self._tracker = LayerTracker() if self.skipped.names or self.plan else None
+
+    def settings(self) -> str:
+        names = [id(name) if isinstance(name, torch.nn.Module) else name for name in self.skipped.names]
+        variant = self._request.variant
+        label = id(variant) if isinstance(variant, Backend) else variant
+        return repr((label, self._request[1:], self._is_auto, names, self.plan and self.plan.digest()))
+
+    def _request_for(self, call: Call, site: str) -> Request | str:
+        """Or why the call's layer is PyTorch's."""
+        if self._tracker is None:
+            return self._request
+        layer = self._tracker.next_call(site)
+        setting = self.plan.setting(layer, call.query.size(-1)) if self.plan else None
+        if self.skipped.holds(layer):
+            return SKIPPED
+        if self.plan is None:
+            return self._request
+        if setting is None or setting.variant == PYTORCH:
+            return UNPLANNED if setting is None else PLANNED
+        return self._request._replace(variant=setting.variant, quantizer=setting.quantizer)
+
+    def _result(self, call: Call, keywords: Keywords, site: str) -> Tensor | str:
+        request = self._request_for(call, site)
+        if isinstance(request, str):
+            return request
+        if self._is_auto:
+            is_fused = keywords.softcap is None and keywords.sinks is None
+            if reason := auto.reason_to_leave(*call[:3], call.is_causal, is_fused, str(request.variant)):
+                return reason
+        if is_in_func_transform():
+            return TRANSFORMED
+        try:
+            return attend(call, keywords, request)[0]
+        except NotImplementedError as refusal:
+            return str(refusal)
+
+    def attend(self, call: Call, keywords: Keywords, site: str) -> Tensor | None:
+        result = self._result(call, keywords, site)
+        if isinstance(result, str):
+            self.report.reasons[result] += 1
+            return None
+        self.report.to_vea += 1
+        return result
+
+    def _leaves(self, query: Tensor) -> bool:
+        if reason := auto.reason_by_query(query):
+            self.report.reasons[reason] += 1
+        return reason is not None
+
+    def handler(self) -> Handler:
+        return Handler(
+            self.attend, self.settings(), self._leaves if self._is_auto and self._tracker is None else None
+        )
+
+    def doubts(self) -> Iterator[str]:
+        """What the user may not have meant."""
+        if self.skipped.unmatched:
+            yield f"vea: no attention call came from {self.skipped.unmatched}, named in skip"
+        if ambiguity := self.skipped.ambiguity():
+            yield f"vea: in skip, {ambiguity}"
+        is_meant = [
+            reason in (SKIPPED, PLANNED) or reason.startswith("auto:") for reason in self.report.reasons
+        ]
+        if not self.report.to_vea and not (is_meant and all(is_meant)):
+            yield f"vea took no part: {self.report}{'' if is_meant else OTHER_THREADS}"
+
+
+@contextmanager
+def swap(
+    variant: VariantLike = None,
+    *,
+    skip: Iterable[LayerName] = (),
+    quantizer: Quantizer = DEFAULTS,
+    plan: PlanLike | None = None,
+    splits: int | str | None = None,
+) -> Iterator[SwapReport]:
+    """Sends the block's calls of scaled_dot_product_attention to vea, and counts them.
+
+    That includes the threads that the block starts, and the tasks that it gives to a ThreadPoolExecutor.
+    PyTorch keeps the calls that vea cannot take, and the layers in `skip`: each a module, a module's path, or
+    a layer's number or name in a recording. `plan` is a file from `vea report --plan`.
+    """
+    state = Swap(to_request(variant, quantizer, splits), skip, plan)
+    compiled.teach_dynamo()
+    with remembering_biases(), intercept(state.handler()):
+        yield state.report
+    if state.plan:
+        state.plan.check_use()
+    for doubt in state.doubts():
+        warnings.warn(doubt, stacklevel=3)
