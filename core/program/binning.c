@@ -54,25 +54,25 @@ static vea_status visit_runs(const vea_tensor *tensor, run_visitor visit, void *
 }
 
 static void count_kinds(const run *values, void *context) {
-    vea_census *census = context;
+    vea_value_statistics *stats = context;
     for (int64_t i = 0; i < values->count; i++) {
         const double value = values->values[i];
-        census->nan += isnan(value) != 0;
-        census->positive_infinity += value == INFINITY;
-        census->negative_infinity += value == -INFINITY;
+        stats->nan += isnan(value) != 0;
+        stats->positive_infinity += value == INFINITY;
+        stats->negative_infinity += value == -INFINITY;
         if (!isfinite(value))
             continue;
-        census->finite++;
-        census->low = value < census->low ? value : census->low;
-        census->high = value > census->high ? value : census->high;
-        if (value != 0 && fabs(value) < census->least_size)
-            census->least_size = fabs(value);
+        stats->finite++;
+        stats->low = value < stats->low ? value : stats->low;
+        stats->high = value > stats->high ? value : stats->high;
+        if (value != 0 && fabs(value) < stats->least_size)
+            stats->least_size = fabs(value);
     }
 }
 
-vea_status vea_picture_census(const vea_tensor *tensor, vea_census *census) {
-    *census = (vea_census){.low = INFINITY, .high = -INFINITY, .least_size = INFINITY};
-    return visit_runs(tensor, count_kinds, census);
+vea_status vea_picture_statistics(const vea_tensor *tensor, vea_value_statistics *stats) {
+    *stats = (vea_value_statistics){.low = INFINITY, .high = -INFINITY, .least_size = INFINITY};
+    return visit_runs(tensor, count_kinds, stats);
 }
 
 typedef struct grid {

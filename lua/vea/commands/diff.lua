@@ -4,13 +4,12 @@
 ---@param path string
 ---@return table
 local function read(path)
-    local run_file = require "vea.runs.run_file"
     local named, metadata = require("vea.files.io").load(path)
     if require("vea.tensors.tensor").is(named) then
         return { out = named }
     end
-    return run_file.is_run(metadata) and require("vea.runs.run").new(run_file.read(path, named, metadata))
-        or named
+    local is_run = metadata.format == require("vea.runs.format").NAME
+    return is_run and require("vea.runs.replay").load_run(path) or named
 end
 
 --- What a tolerant comparison says of a dump whose bits differ from a run's; nil if it cannot be made.

@@ -10,14 +10,14 @@ return {
             :argname("FILE")
     end,
     run = function(args)
-        local saved_runs = require "vea.runs.saved"
+        local replay = require "vea.runs.replay"
         if args.kernel then
             require("vea.user_kernels.load").kernel(args.kernel)
         end
-        local saved = saved_runs.load_run(args.file)
+        local saved = replay.load_run(args.file)
         print(saved)
         print(("  saved by vea %s, %s"):format(saved.saved.vea, saved.saved.compiler))
-        local run = saved_runs.run_again(saved, args.device or "auto")
+        local run = replay.run_again(saved, args.device or "auto")
         print("replayed as a " .. tostring(run):match("^[^\n]*"):gsub("^run:", "run of"))
         print(run.divergence or "no divergence: the output and every saved checkpoint have the same bits")
         return run.divergence and 1 or 0

@@ -1,6 +1,6 @@
 --- Heat maps of tensors.
 
-local censuses = require "vea.pictures.census"
+local statistics = require "vea.pictures.statistics"
 local colors = require "vea.pictures.colors"
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
@@ -15,7 +15,7 @@ local text_figure = require "vea.pictures.text_figure"
 
 local M = {}
 
-local SCHEMA = options.merge(pictures.schema, censuses.schema, {
+local SCHEMA = options.merge(pictures.schema, statistics.schema, {
     log = { type = "boolean", default = false },
     row_names = { type = "table" },
 })
@@ -25,7 +25,7 @@ local MOST_RINGS = 40
 local LOG_DECADES = 8
 
 ---@class vea.HeatMap
----@field census vea.Census
+---@field stats vea.ValueStatistics
 ---@field rows integer
 ---@field columns integer
 ---@field axes vea.Axes
@@ -34,17 +34,17 @@ local LOG_DECADES = 8
 ---@field center number the least remarkable value
 ---@field log boolean
 
----@param census vea.Census
+---@param stats vea.ValueStatistics
 ---@param settings table<string, any>
 ---@return vea.Scale scale
 ---@return integer[] ramp
 ---@return number center
-local function choose_colors(census, settings)
-    local low, high = unpack(settings.range or { census.low, census.high })
+local function choose_colors(stats, settings)
+    local low, high = unpack(settings.range or { stats.low, stats.high })
     local largest = math.max(-low, high)
     if settings.log then
         largest = largest > 0 and largest or 1
-        local least = math.min(math.max(census.least_size, largest / 10 ^ LOG_DECADES), largest)
+        local least = math.min(math.max(stats.least_size, largest / 10 ^ LOG_DECADES), largest)
         least = settings.range
                 and options.value(low, { type = "number", above = 0 }, "vea.heatmap: a log range")
             or least
@@ -54,7 +54,7 @@ local function choose_colors(census, settings)
             colors.ramps.diverging,
             0
     end
-    local center = math.min(math.max(0, census.low), census.high)
+    local center = math.min(math.max(0, stats.low), stats.high)
     return scales.linear(low, largest == 0 and 1 or high), colors.ramps.sequential, center
 end
 
@@ -83,7 +83,7 @@ local function shrink(map, most_rows, most_columns)
     local rows = math.min(map.rows, math.floor(most_rows))
     local columns = math.min(map.columns, math.floor(most_columns))
     local values = ffi.new("double[?]", rows * columns)
-    core.call("vea_picture_cells", tensors.struct(map.census.tensor), map.center, rows, columns, values)
+    core.call("vea_picture_cells", tensors.struct(map.stats.tensor), map.center, rows, columns, values)
     local down, across = math.ceil(map.rows / rows), math.ceil(map.columns / columns)
     local note = down * across > 1 and ("a cell is the most extreme of up to %d × %d"):format(down, across)
     return { values = values, rows = rows, columns = columns, note = note or nil }
@@ -111,7 +111,7 @@ end
 ---@param height integer
 ---@return vea.Drawing
 local function draw(map, width, height)
-    local drawing, box = figure.new(width, height, map.census.title)
+    local drawing, box = figure.new(width, height, map.stats.title)
     box.width = box.width - 76
     local plot = figure.axes(drawing, box, map.axes)
     local cells, painted, marked = shrink(map, plot.height, plot.width), {}, {}
@@ -130,7 +130,7 @@ local function draw(map, width, height)
         drawing:outline(ring, painted[index + 1], 1.5)
     end
     draw_color_scale(drawing, map, plot)
-    local legend = { unpack(map.census.marks) }
+    local legend = { unpack(map.stats.marks) }
     legend[#legend + 1] = cells.note and { name = cells.note, color = colors.paper }
     figure.legend(drawing, legend)
     return drawing
@@ -178,7 +178,7 @@ local function write(map, width, color)
     local ends = { labels.number(map.scale.low), labels.number(map.scale.high) }
     local legend =
         { table.concat(ends, " " .. table.concat(bar) .. " ") .. (map.log and " (log of size)" or "") }
-    for _, mark in ipairs(map.census.marks) do
+    for _, mark in ipairs(map.stats.marks) do
         legend[#legend + 1] = (color and colors.paint(mark.letter, 0, mark.color) or mark.letter)
             .. " "
             .. mark.name
@@ -197,26 +197,26 @@ end
 ---@return vea.Picture
 function M.heatmap(tensor, given)
     local settings = options.check(given, SCHEMA, "vea.heatmap")
-    local census = censuses.take(tensor, settings, "vea.heatmap")
+    local stats = statistics.of(tensor, settings, "vea.heatmap")
     local shape = tensor.shape
-    local columns = census.tensor.shape[#census.tensor.shape]
+    local columns = stats.tensor.shape[#stats.tensor.shape]
     if #shape == 2 and shape[2] == 1 then -- a column stays one
-        census.tensor, columns = census.tensor:reshape(shape), 1
+        stats.tensor, columns = stats.tensor:reshape(shape), 1
     end
-    local rows = census.tensor:numel() / columns
+    local rows = stats.tensor:numel() / columns
     local names = settings.row_names
     if names and #names ~= rows then
         errors.raise("vea.heatmap: row_names has %d names, for %d rows", #names, rows)
     end
-    local map = { census = census, rows = rows, columns = columns, log = settings.log }
-    map.scale, map.ramp, map.center = choose_colors(census, settings)
+    local map = { stats = stats, rows = rows, columns = columns, log = settings.log }
+    map.scale, map.ramp, map.center = choose_colors(stats, settings)
     map.axes = {
         x = scales.indices(columns),
         y = scales.reversed(names and scales.categories(names) or scales.indices(rows)),
         x_label = settings.x_label or "column",
         y_label = settings.y_label or not names and "row" or nil,
     }
-    return pictures.new(census.title, function()
+    return pictures.new(stats.title, function()
         return draw(map, settings.width, settings.height)
     end, function(width, color)
         return write(map, width, color)

@@ -1,6 +1,6 @@
 --- Histograms of tensors.
 
-local censuses = require "vea.pictures.census"
+local statistics = require "vea.pictures.statistics"
 local colors = require "vea.pictures.colors"
 local core = require "vea.base.core"
 local ffi = require "ffi"
@@ -14,7 +14,7 @@ local text_figure = require "vea.pictures.text_figure"
 
 local M = {}
 
-local SCHEMA = options.merge(pictures.schema, censuses.schema, {
+local SCHEMA = options.merge(pictures.schema, statistics.schema, {
     bins = { type = "integer", min = 1, max = 10000, default = 64 },
     log = { type = "boolean", default = false },
 })
@@ -26,30 +26,30 @@ local TERMINAL_ROWS = 12
 ---@field axes vea.Axes
 ---@field summary string
 
----@param census vea.Census
+---@param stats vea.ValueStatistics
 ---@param settings table<string, any>
 ---@param bins integer
 ---@return vea.Histogram
-local function count(census, settings, bins)
-    local low, high = unpack(settings.range or { census.low, census.high })
-    if not settings.range and census.tensor.dtype:find("^[iu]") then
+local function count(stats, settings, bins)
+    local low, high = unpack(settings.range or { stats.low, stats.high })
+    if not settings.range and stats.tensor.dtype:find("^[iu]") then
         -- Each bin gets as many integers as the next, or the histogram would look like a comb.
         local integers = math.ceil((high - low + 1) / bins)
         bins = math.ceil((high - low + 1) / integers)
         low, high = low - 0.5, low - 0.5 + bins * integers
     end
     local x, tallies = scales.linear(low, high), ffi.new("double[?]", bins)
-    core.call("vea_picture_bins", tensors.struct(census.tensor), x.low, x.high, bins, tallies)
-    local counts, most, outside = {}, 1, census.finite
+    core.call("vea_picture_bins", tensors.struct(stats.tensor), x.low, x.high, bins, tallies)
+    local counts, most, outside = {}, 1, stats.finite
     for bin = 1, bins do
         counts[bin] = tallies[bin - 1]
         most, outside = math.max(most, counts[bin]), outside - counts[bin]
     end
-    local summary = census.finite == 0 and "no finite value"
+    local summary = stats.finite == 0 and "no finite value"
         or ("%d values from %s to %s"):format(
-            census.finite,
-            labels.number(census.low),
-            labels.number(census.high)
+            stats.finite,
+            labels.number(stats.low),
+            labels.number(stats.high)
         )
     return {
         counts = counts,
@@ -64,13 +64,13 @@ local function count(census, settings, bins)
     }
 end
 
----@param census vea.Census
+---@param stats vea.ValueStatistics
 ---@param histogram vea.Histogram
 ---@param width integer
 ---@param height integer
 ---@return vea.Drawing
-local function draw(census, histogram, width, height)
-    local drawing, box = figure.new(width, height, census.title)
+local function draw(stats, histogram, width, height)
+    local drawing, box = figure.new(width, height, stats.title)
     local plot = figure.axes(drawing, box, histogram.axes)
     local pitch = plot.width / #histogram.counts
     for bin, tally in ipairs(histogram.counts) do
@@ -81,16 +81,16 @@ local function draw(census, histogram, width, height)
             drawing:rectangle(bar, colors.series(1), ("%d"):format(tally))
         end
     end
-    figure.legend(drawing, { { name = histogram.summary, color = colors.series(1) }, unpack(census.marks) })
+    figure.legend(drawing, { { name = histogram.summary, color = colors.series(1) }, unpack(stats.marks) })
     return drawing
 end
 
----@param census vea.Census
+---@param stats vea.ValueStatistics
 ---@param histogram vea.Histogram
 ---@param room integer
 ---@param color boolean
 ---@return string
-local function write(census, histogram, room, color)
+local function write(stats, histogram, room, color)
     local rows, repeats = {}, math.min(math.floor(room / #histogram.counts), 8)
     for row = 1, TERMINAL_ROWS do
         local line = {}
@@ -101,7 +101,7 @@ local function write(census, histogram, room, color)
         rows[row] = color and colors.paint(table.concat(line), colors.series(1)) or table.concat(line)
     end
     local legend = { histogram.summary }
-    for _, mark in ipairs(census.marks) do
+    for _, mark in ipairs(stats.marks) do
         legend[#legend + 1] = color and colors.paint(mark.name, mark.color) or mark.name
     end
     local lines = text_figure.frame(rows, #histogram.counts * repeats, histogram.axes)
@@ -116,12 +116,12 @@ end
 ---@return vea.Picture
 function M.histogram(tensor, given)
     local settings = options.check(given, SCHEMA, "vea.histogram")
-    local census = censuses.take(tensor, settings, "vea.histogram")
-    return pictures.new(census.title, function()
-        return draw(census, count(census, settings, settings.bins), settings.width, settings.height)
+    local stats = statistics.of(tensor, settings, "vea.histogram")
+    return pictures.new(stats.title, function()
+        return draw(stats, count(stats, settings, settings.bins), settings.width, settings.height)
     end, function(width, color)
         local room = width - text_figure.GUTTER - 3
-        return write(census, count(census, settings, math.min(settings.bins, room)), room, color)
+        return write(stats, count(stats, settings, math.min(settings.bins, room)), room, color)
     end)
 end
 

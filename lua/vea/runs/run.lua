@@ -137,7 +137,7 @@ end
 ---@param path string
 ---@return vea.Run
 function Run:save(path)
-    require("vea.runs.run_file").write(options.receiver(self, "run", "run:save"), path)
+    require("vea.runs.writer").write(options.receiver(self, "run", "run:save"), path)
     return self
 end
 

@@ -1,6 +1,6 @@
 --- Rows as CSV that a spreadsheet opens safely.
 
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 
 local M = {}
 
@@ -10,7 +10,7 @@ local function field(value)
     if value == nil then
         return ""
     end
-    local text = type(value) == "string" and value or plans.spell(value)
+    local text = type(value) == "string" and value or grids.spell(value)
     if type(value) == "string" and (text:find("^%s*[=+@-]") or text:find("^[\t\r]")) then
         text = "'" .. text -- or a spreadsheet would run it as a formula
     end

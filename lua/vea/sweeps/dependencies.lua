@@ -6,7 +6,7 @@ local invocation = require "vea.base.invocation"
 local lfs = require "lfs"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 
 ffi.cdef "unsigned long crc32(unsigned long crc, const char *bytes, unsigned int count);" -- zlib's
 
@@ -75,7 +75,7 @@ function M.flags(ignored)
         if kind == "string" or kind == "boolean" or kind == "number" and math.abs(values[1]) < math.huge then
             settings[name] = values[1]
         else
-            settings[name] = plans.spell(values)
+            settings[name] = grids.spell(values)
         end
     end
     return settings
@@ -97,12 +97,12 @@ local function checksum(path)
     return ("%d:%08x"):format(size, crc)
 end
 
---- Fills `plan.inputs` with the files that the command line names and that vea has read. Gives a function
+--- Fills `grid.inputs` with the files that the command line names and that vea has read. Gives a function
 --- that adds those read since, and says if there were any.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param ignored table<string, boolean>
 ---@return fun(): boolean
-function M.watch(plan, ignored)
+function M.watch(grid, ignored)
     local inputs, known, seen, has_started = {}, {}, 0, false
     local function add(path, absolute)
         if known[absolute] or ignored[path] then
@@ -125,7 +125,7 @@ function M.watch(plan, ignored)
         return has_new
     end
     catch_up()
-    plan.inputs, plan.read, has_started = inputs, options.merge(inputs), true
+    grid.inputs, grid.read, has_started = inputs, options.merge(inputs), true
     for _, values in pairs(values_by_flag(ignored)) do
         for _, value in ipairs(values) do
             local path = type(value) == "string" and value:gsub("^%-%-[^=]*=", "")
@@ -148,28 +148,28 @@ local function checksums_of(inputs)
 end
 
 --- For results with no checksums, the files' dates are all there is to go by.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param path string
 ---@return string?
-local function newer_input(plan, path)
-    for _, input in ipairs(options.names(plan.read)) do
+local function newer_input(grid, path)
+    for _, input in ipairs(options.names(grid.read)) do
         if (lfs.attributes(input, "modification") or 0) > lfs.attributes(path, "modification") then
             return ("its input %s is newer than it"):format(input)
         end
     end
 end
 
---- How the files have changed since the rows in `path` were made; nil if they have not. Then the plan also
+--- How the files have changed since the rows in `path` were made; nil if they have not. Then the grid also
 --- takes over the inputs that only those rows' points have read.
----@param earlier vea.SweepPlan
----@param plan vea.SweepPlan
+---@param earlier vea.Grid
+---@param grid vea.Grid
 ---@param path string
 ---@return string?
-function M.change(earlier, plan, path)
+function M.change(earlier, grid, path)
     if not earlier.inputs then
-        return newer_input(plan, path)
+        return newer_input(grid, path)
     end
-    local before, now, unread = checksums_of(earlier.inputs), checksums_of(plan.inputs), {}
+    local before, now, unread = checksums_of(earlier.inputs), checksums_of(grid.inputs), {}
     for _, input in ipairs(options.names(earlier.inputs)) do
         local sum = earlier.inputs[input]
         if not now[sum] and checksum(input) ~= sum then
@@ -177,14 +177,14 @@ function M.change(earlier, plan, path)
         end
         unread[input] = not now[sum] and sum or nil
     end
-    local serves_new_points = #plan.points > #earlier.points and not next(unread)
-    for _, input in ipairs(options.names(plan.read)) do
-        if not before[plan.read[input]] and not serves_new_points then
+    local serves_new_points = #grid.points > #earlier.points and not next(unread)
+    for _, input in ipairs(options.names(grid.read)) do
+        if not before[grid.read[input]] and not serves_new_points then
             return ("it was made without the input %s"):format(input)
         end
     end
     for input, sum in pairs(unread) do
-        plan.inputs[input] = sum
+        grid.inputs[input] = sum
     end
 end
 

@@ -7,12 +7,12 @@ local lfs = require "lfs"
 local lock = require "vea.sweeps.lock"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local stored = require "vea.sweeps.stored"
 
 ---@class vea.Journal
 ---@field rows table<string, vea.Row> by key: what earlier runs finished, and what this one has added
----@field plan vea.SweepPlan
+---@field grid vea.Grid
 ---@field path string
 ---@field file? file* holds the lock
 ---@field inode? integer
@@ -24,21 +24,21 @@ local M = {}
 
 --- The finished rows in the file. Failed points are left out, so that they run again.
 ---@param path string
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@return table<string, vea.Row>
-local function recover(path, plan)
+local function recover(path, grid)
     local text, finished = stored.read(path), {}
     if text == "" then
         return finished
     end
     local earlier, rows = stored.decode(text, path)
-    local difference, keys = plans.difference(earlier, plan), plans.keys(plan)
+    local difference, keys = grids.difference(earlier, grid), grids.keys(grid)
     for _, row in ipairs(rows) do
-        local key = plans.key(earlier.axes, row)
+        local key = grids.key(earlier.axes, row)
         difference = difference or not keys[key] and ("it has the point %s"):format(key) or nil
         finished[key] = not row.failure and row or nil
     end
-    difference = difference or dependencies.change(earlier, plan, path)
+    difference = difference or dependencies.change(earlier, grid, path)
     if difference then
         errors.raise("%s holds another sweep: %s. Remove it, or choose another file", path, difference)
     end
@@ -49,19 +49,19 @@ end
 ---@param path string
 function Journal:write(path)
     self:close()
-    files.write_atomic(path, stored.encode_lines(self.plan, plans.in_order(self.plan, self.rows)), "sweep")
+    files.write_atomic(path, stored.encode_lines(self.grid, grids.in_order(self.grid, self.rows)), "sweep")
     self.file, self.path = lock.open(path), paths.absolute(path)
     self.inode, self.size = lfs.attributes(path, "ino"), lfs.attributes(path, "size")
-    self.plan.journal = self.path
+    self.grid.journal = self.path
 end
 
---- Takes a file over, with the rows that it has. It is written anew, for the plan may have grown, and a kill
+--- Takes a file over, with the rows that it has. It is written anew, for the grid may have grown, and a kill
 --- may have left half a line.
 ---@param path string
 function Journal:take(path)
     self:close()
     lock.open(path):close()
-    self.rows = options.merge(recover(path, self.plan), self.rows)
+    self.rows = options.merge(recover(path, self.grid), self.rows)
     files.declare_output(path, "sweep", "--results")
     self:write(path)
 end
@@ -90,7 +90,7 @@ end
 ---@param row vea.Row
 ---@param has_new_inputs? boolean which the header must name before the row is stored
 function Journal:add(row, has_new_inputs)
-    self.rows[plans.key(self.plan.axes, row)] = row
+    self.rows[grids.key(self.grid.axes, row)] = row
     if self:is_disturbed() then
         return self:restore()
     elseif has_new_inputs then
@@ -119,10 +119,10 @@ end
 
 --- Opens or starts the file. Its sweep must be this one, though the axes may have gained values.
 ---@param path string
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@return vea.Journal
-function M.open(path, plan)
-    local journal = setmetatable({ plan = plan, rows = {} }, Journal)
+function M.open(path, grid)
+    local journal = setmetatable({ grid = grid, rows = {} }, Journal)
     journal:take(path)
     return journal
 end

@@ -3,7 +3,7 @@
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local options = require "vea.base.options"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local results = require "vea.sweeps.results"
 local stored = require "vea.sweeps.stored"
 local text = require "vea.base.text"
@@ -11,13 +11,13 @@ local text = require "vea.base.text"
 local M = {}
 
 --- The first measurement on which two rows differ, if any.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param one { row: vea.Row, path: string }
 ---@param other { row: vea.Row, path: string }
 ---@return string?
-local function disagreement(plan, one, other)
-    for _, name in ipairs(plans.columns(plan, { one.row, other.row })) do
-        local first, second = plans.spell(one.row[name]), plans.spell(other.row[name])
+local function disagreement(grid, one, other)
+    for _, name in ipairs(grids.columns(grid, { one.row, other.row })) do
+        local first, second = grids.spell(one.row[name]), grids.spell(other.row[name])
         if first ~= second then
             local shown = text.brief(name)
             return ("%s is %s in %s, and %s in %s"):format(shown, first, one.path, second, other.path)
@@ -25,24 +25,24 @@ local function disagreement(plan, one, other)
     end
 end
 
---- A plan with the points of all the files, and all their rows.
+--- A grid with the points of all the files, and all their rows.
 ---@param paths string[]
----@return vea.SweepPlan
+---@return vea.Grid
 ---@return { row: vea.Row, path: string }[]
 local function read_parts(paths)
-    local plan, points, known, entries = nil, {}, {}, {}
+    local grid, points, known, entries = nil, {}, {}, {}
     for _, path in ipairs(paths) do
         for _, source in ipairs(stored.parts(stored.read(path))) do
             local part, rows = stored.decode(source, path)
-            plan = plan
+            grid = grid
                 or { axes = part.axes, settings = part.settings, columns = part.columns, points = points }
-            local difference = plans.difference(part, plan)
+            local difference = grids.difference(part, grid)
             if difference then
                 errors.raise("%s is from another sweep than the files before it: %s", path, difference)
             end
-            plan.inputs = part.inputs and options.merge(part.inputs, plan.inputs or {}) or plan.inputs
+            grid.inputs = part.inputs and options.merge(part.inputs, grid.inputs or {}) or grid.inputs
             for _, point in ipairs(part.points) do
-                local key = plans.key(part.axes, point)
+                local key = grids.key(part.axes, point)
                 points[#points + 1], known[key] = not known[key] and point or nil, true
             end
             for _, row in ipairs(rows) do
@@ -50,11 +50,11 @@ local function read_parts(paths)
             end
         end
     end
-    if not plan then
+    if not grid then
         errors.raise("there is nothing to merge: every file is empty")
     end
-    ---@cast plan vea.SweepPlan
-    return plan, entries
+    ---@cast grid vea.Grid
+    return grid, entries
 end
 
 --- Reads the files, which must be of one sweep. A finished row replaces a failed one. A point on which
@@ -63,20 +63,20 @@ end
 ---@return vea.Results results
 ---@return table<"missing"|"conflicting"|"failed", string[]> gaps a line about each such point
 function M.merge(paths)
-    local plan, entries = read_parts(paths)
+    local grid, entries = read_parts(paths)
     local found, conflicts = {}, {}
     for _, entry in ipairs(entries) do
-        local key = plans.key(plan.axes, entry.row)
+        local key = grids.key(grid.axes, entry.row)
         if not found[key] or found[key].row.failure then
             found[key] = entry
         elseif not entry.row.failure then
-            conflicts[key] = conflicts[key] or disagreement(plan, found[key], entry)
+            conflicts[key] = conflicts[key] or disagreement(grid, found[key], entry)
         end
     end
 
     local rows, gaps = {}, { missing = {}, conflicting = {}, failed = {} }
-    for _, point in ipairs(plan.points) do
-        local key = plans.key(plan.axes, point)
+    for _, point in ipairs(grid.points) do
+        local key = grids.key(grid.axes, point)
         if conflicts[key] then
             table.insert(gaps.conflicting, key .. ": " .. conflicts[key])
         elseif not found[key] then
@@ -87,7 +87,7 @@ function M.merge(paths)
             gaps.failed[#gaps.failed + 1] = row.failure and key .. ": " .. text.printable(row.failure)
         end
     end
-    return results.new(plan, rows), gaps
+    return results.new(grid, rows), gaps
 end
 
 --- Raises if a file holds a finished row that the results lack, as a part does after `-o part*.jsonl`.
@@ -97,13 +97,13 @@ function M.check_keeps_rows(merged, path)
     if files.kind(path) ~= "sweep" then
         return
     end
-    local kept, plan, entries = {}, read_parts { path }
+    local kept, grid, entries = {}, read_parts { path }
     for _, row in ipairs(merged) do
-        kept[plans.key(merged.axes, row)] = { row = row, path = "the parts" }
+        kept[grids.key(merged.axes, row)] = { row = row, path = "the parts" }
     end
     for _, entry in ipairs(entries) do
-        local key = plans.key(plan.axes, entry.row)
-        if not entry.row.failure and (not kept[key] or disagreement(plan, entry, kept[key])) then
+        local key = grids.key(grid.axes, entry.row)
+        if not entry.row.failure and (not kept[key] or disagreement(grid, entry, kept[key])) then
             local message = "cannot write %s: its row at %s is not in the parts, and would be lost. "
                 .. "Choose another file, or remove it first"
             errors.raise(message, path, key)

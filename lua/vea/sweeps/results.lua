@@ -6,7 +6,7 @@ local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local printable = require "vea.base.printable"
 local stored = require "vea.sweeps.stored"
 local views = require "vea.sweeps.views"
@@ -15,7 +15,7 @@ local views = require "vea.sweeps.views"
 ---@field [integer] vea.Row
 ---@field axes string[]
 ---@field columns string[]
----@field _plan vea.SweepPlan
+---@field _grid vea.Grid
 local Results = { __name = "results table" }
 Results.__index = Results
 
@@ -25,12 +25,12 @@ local ROWS_PRINTED = 200
 local FORMATS = { "csv", "json", "jsonl" }
 
 --- Results with these rows.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param rows vea.Row[]
 ---@param columns? string[] by default those that the rows have
 ---@return vea.Results
-function M.new(plan, rows, columns)
-    local results = { axes = plan.axes, columns = columns or plans.columns(plan, rows), _plan = plan }
+function M.new(grid, rows, columns)
+    local results = { axes = grid.axes, columns = columns or grids.columns(grid, rows), _grid = grid }
     for index, row in ipairs(rows) do
         results[index] = row
     end
@@ -81,7 +81,7 @@ function Results:filter(wanted)
     for _, row in ipairs(self) do
         rows[#rows + 1] = matches(row) and row or nil
     end
-    return M.new(self._plan, rows, self.columns)
+    return M.new(self._grid, rows, self.columns)
 end
 
 --- The rows of the points that failed; `failure` holds each one's error.
@@ -115,7 +115,7 @@ function Results:sort(by, given)
         end
         return places[a] < places[b]
     end)
-    return M.new(self._plan, rows, self.columns)
+    return M.new(self._grid, rows, self.columns)
 end
 
 --- The same rows, showing only these columns when printed or saved as CSV.
@@ -123,7 +123,7 @@ end
 ---@return vea.Results
 function Results:select(names)
     local columns = views.column_names(self, names, enter(self, "select"))
-    return M.new(self._plan, self, columns)
+    return M.new(self._grid, self, columns)
 end
 
 --- The values of one column as an array, with NaN where a row has none.
@@ -180,14 +180,14 @@ function Results:save(path, given)
     local extension = paths.extension(options.value(path, { type = "string" }, caller .. ": the path"))
     local format = options.check(given, { format = { one_of = FORMATS } }, caller).format
         or options.value(extension, { one_of = FORMATS }, "the extension of " .. path)
-    if self._plan.journal and files.same(path, self._plan.journal) then
+    if self._grid.journal and files.same(path, self._grid.journal) then
         errors.raise("cannot write %s: this sweep resumes from it. Choose another file", path)
     elseif format == "csv" then
         views.check_fullness(self, #self)
         files.write_atomic(path, csv.encode(self.columns, self), "csv")
     else
         local encode = format == "json" and stored.encode_document or stored.encode_lines
-        files.write_atomic(path, encode(self._plan, self), "sweep")
+        files.write_atomic(path, encode(self._grid, self), "sweep")
     end
     return self
 end

@@ -1,4 +1,4 @@
---- The stored form of a sweep: a header with the plan, and the rows. In JSON Lines each is a line; in JSON
+--- The stored form of a sweep: a header with the grid, and the rows. In JSON Lines each is a line; in JSON
 --- the header has the rows as a field.
 
 local encoding = require "vea.base.encoding"
@@ -6,7 +6,7 @@ local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local json = require "vea.base.json"
 local options = require "vea.base.options"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local text = require "vea.base.text"
 
 local M = {}
@@ -17,23 +17,23 @@ local NOT_A_SWEEP = "%s does not hold a sweep's results, as --results and --json
 local HEADER_START, HEADER_MARK = '{"axes":[', '"format":"' .. FORMAT .. '"'
 local NONFINITE = { nan = 0 / 0, inf = math.huge, ["-inf"] = -math.huge }
 
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@return string
-local function encode_header(plan)
+local function encode_header(grid)
     local points = {}
-    for index, point in ipairs(plan.points) do
+    for index, point in ipairs(grid.points) do
         points[index] = {}
-        for position, axis in ipairs(plan.axes) do
+        for position, axis in ipairs(grid.axes) do
             points[index][position] = point[axis]
         end
     end
     return json.encode {
         format = FORMAT,
         version = VERSION,
-        axes = plan.axes,
-        columns = plan.columns or {},
-        settings = json.object(options.merge(plan.settings or {})),
-        inputs = plan.inputs and json.object(options.merge(plan.inputs)),
+        axes = grid.axes,
+        columns = grid.columns or {},
+        settings = json.object(options.merge(grid.settings or {})),
+        inputs = grid.inputs and json.object(options.merge(grid.inputs)),
         points = points,
     }
 end
@@ -53,11 +53,11 @@ function M.encode_row(row)
 end
 
 --- A whole file of JSON Lines.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param rows vea.Row[]
 ---@return string
-function M.encode_lines(plan, rows)
-    local lines = { encode_header(plan) }
+function M.encode_lines(grid, rows)
+    local lines = { encode_header(grid) }
     for index, row in ipairs(rows) do
         lines[index + 1] = M.encode_row(row)
     end
@@ -65,15 +65,15 @@ function M.encode_lines(plan, rows)
 end
 
 --- A whole file of JSON.
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param rows vea.Row[]
 ---@return string
-function M.encode_document(plan, rows)
+function M.encode_document(grid, rows)
     local lines = {}
     for index, row in ipairs(rows) do
         lines[index] = M.encode_row(row)
     end
-    return ('%s,"rows":[\n%s\n]}\n'):format(encode_header(plan):sub(1, -2), table.concat(lines, ",\n"))
+    return ('%s,"rows":[\n%s\n]}\n'):format(encode_header(grid):sub(1, -2), table.concat(lines, ",\n"))
 end
 
 ---@param value any
@@ -107,7 +107,7 @@ end
 
 ---@param header any
 ---@param path string
----@return vea.SweepPlan
+---@return vea.Grid
 local function decode_header(header, path)
     if type(header) ~= "table" or header.format ~= FORMAT then
         errors.raise(NOT_A_SWEEP, path)
@@ -126,15 +126,15 @@ local function decode_header(header, path)
     if not sound then
         errors.raise("%s is damaged: its header does not describe a sweep", path)
     end
-    local plan = { axes = header.axes, columns = header.columns, settings = header.settings, points = {} }
-    plan.inputs = header.inputs
+    local grid = { axes = header.axes, columns = header.columns, settings = header.settings, points = {} }
+    grid.inputs = header.inputs
     for index, values in ipairs(header.points) do
-        plan.points[index] = {}
-        for position, axis in ipairs(plan.axes) do
-            plan.points[index][axis] = values[position]
+        grid.points[index] = {}
+        for position, axis in ipairs(grid.axes) do
+            grid.points[index][axis] = values[position]
         end
     end
-    return plan
+    return grid
 end
 
 --- Other programs write null for a number that JSON lacks.
@@ -210,7 +210,7 @@ end
 --- Reads either form. A last line that a kill cut short is left out; any other fault is an error.
 ---@param source string
 ---@param path string for messages
----@return vea.SweepPlan
+---@return vea.Grid
 ---@return vea.Row[]
 function M.decode(source, path)
     if M.parts(source)[2] then
@@ -227,14 +227,14 @@ function M.decode(source, path)
     if header == nil and source:find('"' .. FORMAT .. '"', 1, true) then
         errors.raise("%s is damaged: it is not JSON (%s)", path, problem)
     end
-    local plan, entries = decode_header(header, path), header.rows or {}
+    local grid, entries = decode_header(header, path), header.rows or {}
     if type(entries) ~= "table" or next(entries) and not entries[1] then
         errors.raise("%s is damaged: its rows are not an array", path)
     end
     for line, ending in rest:gmatch("([^\n]+)(\n?)") do
         entries[#entries + 1] = line:find("%S") and (json.decode(line) or ending ~= "" and json.null) or nil
     end
-    local keys, rows = plans.keys(plan), {}
+    local keys, rows = grids.keys(grid), {}
     for index, fields in ipairs(entries) do
         rows[index] = decode_row(fields)
         if fields == json.null then
@@ -244,11 +244,11 @@ function M.decode(source, path)
         elseif not rows[index] then
             local message = "%s is damaged: its row %d is not made of numbers, strings, booleans and arrays"
             errors.raise(message, path, index)
-        elseif not keys[plans.key(plan.axes, rows[index])] then
+        elseif not keys[grids.key(grid.axes, rows[index])] then
             errors.raise("%s is damaged: its row %d is not one of its points", path, index)
         end
     end
-    return plan, rows
+    return grid, rows
 end
 
 return M

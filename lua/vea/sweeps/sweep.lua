@@ -6,7 +6,7 @@ local interrupt = require "vea.base.interrupt"
 local journals = require "vea.sweeps.journal"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local progress = require "vea.base.progress"
 local results = require "vea.sweeps.results"
 local shards = require "vea.sweeps.shards"
@@ -82,7 +82,7 @@ local function record(row, name, value, depth)
         if depth > 0 and value[1] ~= nil then
             row[name] = {}
             for index, element in ipairs(value) do
-                row[name][index] = options.value(element, plans.SCALAR, "an element of the result " .. name)
+                row[name][index] = options.value(element, grids.SCALAR, "an element of the result " .. name)
             end
             return
         end
@@ -123,17 +123,17 @@ local function measure(point, run, truth)
     return ok and outcome or options.merge(point, { failure = tostring(outcome) })
 end
 
----@param plan vea.SweepPlan
+---@param grid vea.Grid
 ---@param shard vea.Shard
 ---@param run function
 ---@param journal vea.Journal?
 ---@param watch? fun(): boolean
 ---@return vea.Row[]
-local function run_points(plan, shard, run, journal, watch)
+local function run_points(grid, shard, run, journal, watch)
     local rows, waiting = {}, {}
-    for position, point in ipairs(plan.points) do
+    for position, point in ipairs(grid.points) do
         if shards.has(shard, position) then
-            local finished = journal and journal.rows[plans.key(plan.axes, point)]
+            local finished = journal and journal.rows[grids.key(grid.axes, point)]
             rows[#rows + 1] = finished or point
             waiting[#waiting + 1] = not finished and #rows or nil
         end
@@ -145,7 +145,7 @@ local function run_points(plan, shard, run, journal, watch)
     local bar, truth = progress.new(#rows, done_before), truths.new()
     local ok, problem = pcall(function()
         for count, index in ipairs(waiting) do
-            bar.show(done_before + count - 1, plans.key(plan.axes, rows[index]))
+            bar.show(done_before + count - 1, grids.key(grid.axes, rows[index]))
             rows[index] = measure(rows[index], run, truth)
             local has_new_inputs = watch and watch()
             if journal then
@@ -175,28 +175,28 @@ end
 ---@return vea.Results
 function M.sweep(given)
     local settings = options.check(given, SCHEMA, "vea.sweep")
-    local plan = plans.make(settings.axes)
+    local grid = grids.make(settings.axes)
     local ignored = {}
     for _, name in pairs(settings.ignore or {}) do
         ignored[options.value(name, { type = "string" }, "vea.sweep: an entry of ignore")] = true
     end
-    plan.settings, plan.columns = dependencies.flags(ignored), {}
+    grid.settings, grid.columns = dependencies.flags(ignored), {}
     for name, value in pairs(settings.settings or {}) do
         options.value(name, { type = "string" }, "vea.sweep: the name of a setting")
-        plan.settings[name] = options.value(value, plans.SCALAR, "vea.sweep: the setting " .. name)
+        grid.settings[name] = options.value(value, grids.SCALAR, "vea.sweep: the setting " .. name)
     end
     for index, name in ipairs(settings.columns or {}) do
-        plan.columns[index] = options.value(name, { type = "string" }, "vea.sweep: the name of a column")
+        grid.columns[index] = options.value(name, { type = "string" }, "vea.sweep: the name of a column")
     end
     local shard = choose_shard(settings.shard)
     local path = settings.results == nil and results_path_from_flag() or settings.results
     -- A checksum reads all of a file, so it is taken only for rows that may be resumed or merged.
-    local watch = (path or shard.count > 1 or flag("json")) and dependencies.watch(plan, ignored) or nil
-    local journal = path and journals.open(path, plan) or nil
-    local found = results.new(plan, run_points(plan, shard, settings.run, journal, watch))
+    local watch = (path or shard.count > 1 or flag("json")) and dependencies.watch(grid, ignored) or nil
+    local journal = path and journals.open(path, grid) or nil
+    local found = results.new(grid, run_points(grid, shard, settings.run, journal, watch))
     local failures = found:failures()
     if failures[1] then
-        local place = plans.key(plan.axes, failures[1])
+        local place = grids.key(grid.axes, failures[1])
         errors.notice(
             "%d of %d points failed; first at %s: %s",
             #failures,

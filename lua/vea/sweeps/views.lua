@@ -2,7 +2,7 @@
 
 local errors = require "vea.base.errors"
 local options = require "vea.base.options"
-local plans = require "vea.sweeps.plan"
+local grids = require "vea.sweeps.grid"
 local terminal = require "vea.base.terminal"
 local text = require "vea.base.text"
 
@@ -19,8 +19,8 @@ local COLUMNS = { type = "string|table", required = true }
 ---@return string[]
 function M.column_names(results, given, caller)
     options.value(given, COLUMNS, caller .. ": the column")
-    local names, known, all = {}, {}, plans.columns(results._plan, results)
-    for _, list in ipairs { all, results.columns, results._plan.columns or {}, { "failure" } } do
+    local names, known, all = {}, {}, grids.columns(results._grid, results)
+    for _, list in ipairs { all, results.columns, results._grid.columns or {}, { "failure" } } do
         for _, name in ipairs(list) do
             known[name] = true
         end
@@ -50,13 +50,13 @@ function M.precedes(a, b)
     if rank(a) ~= rank(b) or rank(a) == 3 then
         return rank(a) < rank(b)
     end
-    return rank(a) == 1 and a < b or rank(a) == 2 and plans.spell(a) < plans.spell(b)
+    return rank(a) == 1 and a < b or rank(a) == 2 and grids.spell(a) < grids.spell(b)
 end
 
 ---@param value any
 ---@return any
 local function cell(value)
-    return type(value) == "table" and plans.spell(value) or value
+    return type(value) == "table" and grids.spell(value) or value
 end
 
 --- Refuses a large table of nearly all blanks: rows that each have columns of their own make one, of any
@@ -110,7 +110,7 @@ end
 local function group(rows, names)
     local groups, by_key = {}, {}
     for _, row in ipairs(rows) do
-        local key = plans.key(names, row)
+        local key = grids.key(names, row)
         if not by_key[key] then
             by_key[key] = {}
             groups[#groups + 1] = by_key[key]
@@ -169,7 +169,7 @@ function M.pivot(results, given, caller)
     M.column_names(results, { across, type(value) == "string" and value or nil }, caller)
     for _, rows in ipairs(group(results, { across })) do
         header[#header + 1] = tostring(cell(rows[1][across]))
-        places[plans.spell(rows[1][across])] = #header
+        places[grids.spell(rows[1][across])] = #header
     end
     local groups = group(results, down)
     for index, rows in ipairs(groups) do
@@ -180,9 +180,9 @@ function M.pivot(results, given, caller)
         end
         local filled = {}
         for _, row in ipairs(rows) do
-            local place = places[plans.spell(row[across])]
+            local place = places[grids.spell(row[across])]
             if filled[place] then
-                local where = plans.key(down, row) .. ", " .. plans.key({ across }, row)
+                local where = grids.key(down, row) .. ", " .. grids.key({ across }, row)
                 errors.raise("%s: several rows have %s; filter them first, or add to `rows`", caller, where)
             end
             filled[place] = true
@@ -227,7 +227,7 @@ end
 local function line_name(row, names)
     local parts = {}
     for index, name in ipairs(names) do
-        parts[index] = type(row[name]) == "string" and row[name] or plans.key({ name }, row)
+        parts[index] = type(row[name]) == "string" and row[name] or grids.key({ name }, row)
     end
     return parts[1] and table.concat(parts, ", ")
 end

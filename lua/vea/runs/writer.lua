@@ -2,7 +2,7 @@
 
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
-local format = require "vea.runs.run_format"
+local format = require "vea.runs.format"
 local inputs_module = require "vea.attention.inputs"
 local io_module = require "vea.files.io"
 local json = require "vea.base.json"
@@ -14,13 +14,6 @@ local variants = require "vea.attention.variants"
 local version = require "vea.base.version"
 
 local M = {}
-
---- Whether a file's metadata marks it as a saved run.
----@param metadata table<string, string>
----@return boolean
-function M.is_run(metadata)
-    return metadata.format == format.NAME
-end
 
 ---@return string
 local function compiler()
@@ -90,8 +83,5 @@ function M.write(run, path)
         },
     })
 end
-
---- The fields of the run in a file that `vea.load` has read.
-M.read = require("vea.runs.run_reader").read
 
 return M

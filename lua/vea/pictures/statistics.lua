@@ -7,7 +7,7 @@ local ffi = require "ffi"
 local options = require "vea.base.options"
 local tensors = require "vea.tensors.tensor"
 
----@class vea.Census
+---@class vea.ValueStatistics
 ---@field tensor vea.Tensor on the host, and without dimensions of size 1
 ---@field low number of the finite values; 0 if there is none
 ---@field high number
@@ -21,12 +21,12 @@ local M = {}
 --- The options that say which values to draw.
 M.schema = { minus = { type = "tensor" }, range = { type = "table" } }
 
---- Checks the tensor and the options in `schema`, and surveys the values.
+--- Checks the tensor and the options in `schema`, and summarizes the values.
 ---@param tensor any
 ---@param settings table<string, any>
 ---@param caller string
----@return vea.Census
-function M.take(tensor, settings, caller)
+---@return vea.ValueStatistics
+function M.of(tensor, settings, caller)
     options.value(tensor, { type = "tensor" }, caller .. ": the first argument")
     local shape = tensors.shape_text(tensor.shape)
     local title = ("%s %s"):format(settings.minus and "difference" or tensor.dtype, shape)
@@ -46,8 +46,8 @@ function M.take(tensor, settings, caller)
     end
     tensor = #tensor.shape == 0 and tensor:reshape { 1 } or tensor
 
-    local counts = ffi.new("vea_census") --[[@as table]]
-    core.call("vea_picture_census", tensors.struct(tensor), counts)
+    local counts = ffi.new("vea_value_statistics") --[[@as table]]
+    core.call("vea_picture_statistics", tensors.struct(tensor), counts)
     local marks = {}
     for _, mark in ipairs(colors.nonfinite) do
         local name = ("%s (%d)"):format(mark.name, tonumber(counts[mark.kind]))

@@ -5,7 +5,7 @@ local errors = require "vea.base.errors"
 local io_module = require "vea.files.io"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
-local run_file = require "vea.runs.run_file"
+local reader = require "vea.runs.reader"
 local runs = require "vea.runs.run"
 local variants = require "vea.attention.variants"
 
@@ -19,7 +19,7 @@ local REPLAY_SCHEMA = { device = launch.schema.device }
 ---@return vea.Run
 function M.load_run(path)
     options.value(path, { type = "string" }, "vea.load_run: the path")
-    return runs.new(run_file.read(path, io_module.load(path)))
+    return runs.new(reader.read(path, io_module.load(path)))
 end
 
 --- Runs a loaded run again, with the same selections, and compares the two.

@@ -1,4 +1,4 @@
---- A sweep's plan: its axes, and every point along them.
+--- A sweep's grid: its axes, and every point along them.
 
 local errors = require "vea.base.errors"
 local options = require "vea.base.options"
@@ -7,7 +7,7 @@ local text = require "vea.base.text"
 ---@alias vea.Scalar number|string|boolean
 ---@alias vea.Row table<string, any> a point's place on each axis, and what was measured there
 
----@class vea.SweepPlan
+---@class vea.Grid
 ---@field axes string[]
 ---@field points vea.Row[] in the order that they run
 ---@field settings? table<string, vea.Scalar> what else the results depend on
@@ -111,7 +111,7 @@ end
 --- Every combination of the axes' values, the last axis changing fastest. An axis that is a function gives
 --- its values for the point so far.
 ---@param given table
----@return vea.SweepPlan
+---@return vea.Grid
 function M.make(given)
     local axes, names, last_function = list_axes(given), {}, 1
     for index, axis in ipairs(axes) do
@@ -155,9 +155,9 @@ function M.make(given)
     return { axes = names, points = points }
 end
 
---- Why rows of one plan cannot stand beside those of another; nil if they can.
----@param one vea.SweepPlan
----@param other vea.SweepPlan
+--- Why rows of one grid cannot stand beside those of another; nil if they can.
+---@param one vea.Grid
+---@param other vea.Grid
 ---@return string?
 function M.difference(one, other)
     local axes, other_axes = table.concat(one.axes, ", "), table.concat(other.axes, ", ")
@@ -180,34 +180,34 @@ function M.difference(one, other)
     end
 end
 
---- The set of a plan's keys.
----@param plan vea.SweepPlan
+--- The set of a grid's keys.
+---@param grid vea.Grid
 ---@return table<string, boolean>
-function M.keys(plan)
+function M.keys(grid)
     local keys = {}
-    for _, point in ipairs(plan.points) do
-        keys[M.key(plan.axes, point)] = true
+    for _, point in ipairs(grid.points) do
+        keys[M.key(grid.axes, point)] = true
     end
     return keys
 end
 
---- Rows that are given by key, in the plan's order.
----@param plan vea.SweepPlan
+--- Rows that are given by key, in the grid's order.
+---@param grid vea.Grid
 ---@param by_key table<string, vea.Row>
 ---@return vea.Row[]
-function M.in_order(plan, by_key)
+function M.in_order(grid, by_key)
     local rows = {}
-    for _, point in ipairs(plan.points) do
-        rows[#rows + 1] = by_key[M.key(plan.axes, point)]
+    for _, point in ipairs(grid.points) do
+        rows[#rows + 1] = by_key[M.key(grid.axes, point)]
     end
     return rows
 end
 
---- The names in any row: the axes, the plan's columns, the others sorted, and `failure` last.
----@param plan vea.SweepPlan
+--- The names in any row: the axes, the grid's columns, the others sorted, and `failure` last.
+---@param grid vea.Grid
 ---@param rows vea.Row[]
 ---@return string[]
-function M.columns(plan, rows)
+function M.columns(grid, rows)
     local unplaced, names = {}, {}
     for _, row in ipairs(rows) do
         for name in pairs(row) do
@@ -216,10 +216,10 @@ function M.columns(plan, rows)
     end
     local failed = unplaced.failure
     unplaced.failure = nil
-    for _, name in ipairs(plan.axes) do
+    for _, name in ipairs(grid.axes) do
         unplaced[name] = true
     end
-    for _, group in ipairs { plan.axes, plan.columns or {}, options.names(unplaced) } do
+    for _, group in ipairs { grid.axes, grid.columns or {}, options.names(unplaced) } do
         for _, name in ipairs(group) do
             names[#names + 1], unplaced[name] = unplaced[name] and name, nil
         end
