@@ -9,7 +9,7 @@ local paths = require "vea.base.paths"
 
 local C = core.C
 
-local M = {}
+local M = { BOM = "\239\187\191" }
 
 local START_BYTES = 4096
 
@@ -36,15 +36,37 @@ function M.read(path, check)
     return start .. (rest or errors.raise("cannot read %s: %s", path, failure))
 end
 
+--- A user's UTF-8 text, without the byte order mark that some editors add.
+---@param bytes string
+---@param name string for the message
+---@return string
+function M.text_of(bytes, name)
+    if bytes:find("^[\254\255]") then -- LuaJIT, nvcc and Python refuse it too, but do not name the cause
+        errors.raise("%s is UTF-16 text: save it as UTF-8", name)
+    end
+    return (bytes:gsub("^" .. M.BOM, ""))
+end
+
+--- `read` for a file of such text.
+---@param path string
+---@param check? fun(start: string, size: integer)
+---@return string
+function M.read_text(path, check)
+    local bytes = M.read(path, check and function(start, size)
+        check(M.text_of(start, path), size)
+    end)
+    return M.text_of(bytes, path)
+end
+
 --- Replaces a file at once, under the rule of core/vea/output.h. A failure, a full disk or a kill leaves the
 --- old one whole.
 ---@param path string
----@param text string
----@param kind? string what the text is, such as "csv"; none for a private file of vea's
-function M.write_atomic(path, text, kind)
-    local file, size = ffi.new("vea_atomic_file *[1]"), #text
+---@param contents string
+---@param kind? string what they are, such as "csv"; none for a private file of vea's
+function M.write_atomic(path, contents, kind)
+    local file, size = ffi.new("vea_atomic_file *[1]"), #contents
     core.call("vea_atomic_open", options.value(path, { type = "string" }, "the path"), kind, file)
-    core.check(C.vea_atomic_close(file[0], C.vea_atomic_write(file[0], text, size)))
+    core.check(C.vea_atomic_close(file[0], C.vea_atomic_write(file[0], contents, size)))
 end
 
 --- Names a file that the command reads, or a folder of .npy files. No output may then replace it.

@@ -1,5 +1,6 @@
 --- What this process was given: its parsed flags, and the files that it has read. Sweeps depend on both.
 
+local errors = require "vea.base.errors"
 local paths = require "vea.base.paths"
 
 ---@class vea.FileUse
@@ -16,6 +17,26 @@ M.flags = nil
 --- The reads and writes of tensor files and kernels, in their order.
 ---@type vea.FileUse[]
 M.uses = {}
+
+--- The words after the script's name.
+---@return string[]
+function M.words()
+    return type(_G.arg) == "table" and _G.arg or {}
+end
+
+--- The value of `--NAME` among them, whether or not the script has a parser.
+---@param name string
+---@return string?
+function M.flag(name)
+    local words, value = M.words(), nil
+    for index, word in ipairs(words) do
+        if word == "--" .. name then
+            value = words[index + 1] or errors.usage("--%s needs a value", name)
+        end
+        value = tostring(word):match("^%-%-" .. name .. "=(.*)") or value
+    end
+    return value
+end
 
 ---@param path string
 function M.note_read(path)

@@ -74,6 +74,19 @@ function M.encode(value)
     return encode(value, 0)
 end
 
+--- A file's text: an object whose last field is a list with a line for each entry, for people to read.
+---@param fields table<string, any> the other fields; at least one
+---@param name string
+---@param list any[]
+---@return string
+function M.encode_with_list(fields, name, list)
+    local lines = {}
+    for index, entry in ipairs(list) do
+        lines[index] = M.encode(entry)
+    end
+    return ("%s,%s:[\n%s\n]}\n"):format(M.encode(fields):sub(1, -2), quoted(name), table.concat(lines, ",\n"))
+end
+
 --- The value that a JSON text holds, or nil and what is wrong. Duplicate keys are wrong.
 ---@param source string
 ---@return any

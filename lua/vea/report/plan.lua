@@ -83,12 +83,9 @@ end
 ---@param plan vea.Plan
 ---@return string
 function M.encode(plan)
-    local lines, heading = {}, options.merge(plan)
-    for index, layer in ipairs(plan.layers) do
-        lines[index] = json.encode(layer)
-    end
+    local heading = options.merge(plan)
     heading.layers = nil
-    return ('%s,"layers":[\n%s\n]}\n'):format(json.encode(heading):sub(1, -2), table.concat(lines, ",\n"))
+    return json.encode_with_list(heading, "layers", plan.layers)
 end
 
 return M

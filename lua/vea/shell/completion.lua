@@ -1,5 +1,7 @@
 --- What Tab offers. It follows fields and indices, and never calls a function.
 
+local files = require "vea.base.files"
+local lfs = require "lfs"
 local members = require "vea.shell.members"
 
 local M = {}
@@ -36,14 +38,12 @@ end
 ---@param folder string
 ---@return string[]
 local function files_in(folder)
-    local lfs = require "lfs"
+    local is_folder, all = pcall(files.list, folder .. ".")
     local names = {}
-    pcall(function()
-        for name in lfs.dir(folder .. ".") do
-            local suffix = lfs.attributes(folder .. name, "mode") == "directory" and "/" or ""
-            names[#names + 1] = not name:find("^%.") and not name:find("%c") and name .. suffix or nil
-        end
-    end)
+    for _, name in ipairs(is_folder and all or {}) do
+        local suffix = lfs.attributes(folder .. name, "mode") == "directory" and "/" or ""
+        names[#names + 1] = not name:find("^%.") and not name:find("%c") and name .. suffix or nil
+    end
     return names
 end
 

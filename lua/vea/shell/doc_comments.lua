@@ -1,7 +1,7 @@
 --- Reads the `---` comment above a function from its source.
 
 local arity = require "vea.base.arity"
-local encoding = require "vea.base.encoding"
+local files = require "vea.base.files"
 local resources = require "vea.base.resources"
 
 local M = {}
@@ -14,13 +14,10 @@ local M = {}
 ---@param path string
 ---@return string?
 local function source_text(path)
-    local text = resources.read(path)
-    local file = not text and io.open(path, "rb")
-    if file then
-        text = encoding.unmarked(file:read("*a") or "", path)
-        file:close()
-    end
-    return text
+    local ok, text = pcall(function()
+        return resources.read(path) or files.read_text(path)
+    end)
+    return ok and text or nil
 end
 
 --- The comment of a function, vea's or the user's; nil if its source cannot be had.

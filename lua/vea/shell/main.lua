@@ -1,9 +1,10 @@
 --- The command line: a command, a script, a string of code or the REPL.
 
 local chunks = require "vea.shell.chunks"
-local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local failure = require "vea.shell.failure"
+local files = require "vea.base.files"
+local paths = require "vea.base.paths"
 
 local M = {}
 
@@ -71,24 +72,16 @@ end
 ---@return string
 local function read_script(path)
     if path == "-" then
-        return encoding.unmarked(io.stdin:read("*a"), "the standard input")
-    end
-    local file, problem = io.open(path, "rb")
-    if not file and (path:find("^experiments/") or path:find("^benchmarks/")) then
-        -- So the docs' commands also work outside the checkout, and once installed.
-        file = io.open(require("vea.base.paths").experiments() .. "/../" .. path, "rb")
-    elseif not file and not path:find("[./]") then
+        return files.text_of(io.stdin:read("*a"), "the standard input")
+    elseif not paths.exists(path) and not path:find("[./]") then
         local hint = require("vea.base.options").suggest(path, command_names())
         errors.usage("%s is neither a script nor a command%s", errors.show(path), hint)
     end
-    local text
-    if file then
-        require("vea.base.files").declare_input(path)
-        text, problem = file:read("*a")
-        file:close()
-        problem = problem and path .. ": " .. problem
-    end
-    return encoding.unmarked(text or errors.raise("cannot read the script %s", problem), path)
+    -- So the docs' commands also work outside the checkout, and once installed.
+    local shipped = path:find("^experiments/") and paths.experiments() .. path:match("/.*")
+    path = not paths.exists(path) and shipped and paths.exists(shipped) and shipped or path
+    files.declare_input(path)
+    return files.read_text(path)
 end
 
 --- The flags before the script's name.

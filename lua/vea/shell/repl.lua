@@ -1,8 +1,8 @@
 --- The read-evaluate-print loop, on a terminal or a pipe.
 
 local chunks = require "vea.shell.chunks"
-local encoding = require "vea.base.encoding"
 local failure = require "vea.shell.failure"
+local files = require "vea.base.files"
 local help = require "vea.shell.help"
 local interrupt = require "vea.base.interrupt"
 local pretty = require "vea.base.pretty"
@@ -117,7 +117,7 @@ function M.run()
     if not terminal.columns("stdin") then
         return loop(function()
             local line = io.stdin:read("*l")
-            return line and encoding.unmarked(line, "the standard input")
+            return line and files.text_of(line, "the standard input")
         end)
     elseif not terminal.columns("stdout") then
         return loop(function(prompt)

@@ -31,7 +31,7 @@ end
 ---@param ignored table<string, boolean>
 ---@return string[]
 local function plain_arguments(ignored)
-    local words, kept, index = type(_G.arg) == "table" and _G.arg or {}, {}, 1
+    local words, kept, index = invocation.words(), {}, 1
     while words[index] do
         local word = tostring(words[index])
         local flag, has_value = word:match("^%-%-([^=]+)(=?)")

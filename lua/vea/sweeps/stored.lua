@@ -1,7 +1,6 @@
 --- The stored form of a sweep: a header with the grid, and the rows. In JSON Lines each is a line; in JSON
 --- the header has the rows as a field.
 
-local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local json = require "vea.base.json"
@@ -18,8 +17,8 @@ local HEADER_START, HEADER_MARK = '{"axes":[', '"format":"' .. FORMAT .. '"'
 local NONFINITE = { nan = 0 / 0, inf = math.huge, ["-inf"] = -math.huge }
 
 ---@param grid vea.Grid
----@return string
-local function encode_header(grid)
+---@return table<string, any>
+local function header_of(grid)
     local points = {}
     for index, point in ipairs(grid.points) do
         points[index] = {}
@@ -27,7 +26,7 @@ local function encode_header(grid)
             points[index][position] = point[axis]
         end
     end
-    return json.encode {
+    return {
         format = FORMAT,
         version = VERSION,
         axes = grid.axes,
@@ -38,10 +37,10 @@ local function encode_header(grid)
     }
 end
 
---- A row as one line. JSON has no NaN or infinity: they are null, and `_nonfinite` says which each was.
+--- JSON has no NaN or infinity: they are null, and `_nonfinite` says which each was.
 ---@param row vea.Row
----@return string
-function M.encode_row(row)
+---@return table<string, any>
+local function fields_of(row)
     local fields = options.merge(row)
     for name, value in pairs(row) do
         if type(value) == "number" and (value ~= value or math.abs(value) == math.huge) then
@@ -49,7 +48,14 @@ function M.encode_row(row)
             fields._nonfinite[name] = text.exact(value)
         end
     end
-    return json.encode(fields)
+    return fields
+end
+
+--- A row as one line.
+---@param row vea.Row
+---@return string
+function M.encode_row(row)
+    return json.encode(fields_of(row))
 end
 
 --- A whole file of JSON Lines.
@@ -57,7 +63,7 @@ end
 ---@param rows vea.Row[]
 ---@return string
 function M.encode_lines(grid, rows)
-    local lines = { encode_header(grid) }
+    local lines = { json.encode(header_of(grid)) }
     for index, row in ipairs(rows) do
         lines[index + 1] = M.encode_row(row)
     end
@@ -69,11 +75,11 @@ end
 ---@param rows vea.Row[]
 ---@return string
 function M.encode_document(grid, rows)
-    local lines = {}
+    local entries = {}
     for index, row in ipairs(rows) do
-        lines[index] = M.encode_row(row)
+        entries[index] = fields_of(row)
     end
-    return ('%s,"rows":[\n%s\n]}\n'):format(encode_header(grid):sub(1, -2), table.concat(lines, ",\n"))
+    return json.encode_with_list(header_of(grid), "rows", entries)
 end
 
 ---@param value any
@@ -174,15 +180,14 @@ end
 ---@param path string
 ---@return string
 function M.read(path)
-    local source = files.read(path, function(start, size)
-        if start ~= "" and not encoding.unmarked(start, path):find("^%s*{") then
+    return files.read_text(path, function(start, size)
+        if start ~= "" and not start:find("^%s*{") then
             errors.raise(NOT_A_SWEEP, path)
         elseif size > MOST_BYTES then
             local message = "%s has %.0f bytes, and the limit for a sweep's results is %.0f"
             errors.raise(message, path, size, MOST_BYTES)
         end
     end)
-    return encoding.unmarked(source, path)
 end
 
 --- The texts of the files that `cat` joined into this one. An empty file, which a shard leaves if it is
@@ -197,7 +202,7 @@ function M.parts(source)
         local line = source:sub(start, following or -1):match("^[^\n]*")
         if line:find(HEADER_MARK, 1, true) then
             if seen then
-                parts[#parts + 1], from = source:sub(from, start - 1):gsub(encoding.BOM .. "%s*$", ""), start
+                parts[#parts + 1], from = source:sub(from, start - 1):gsub(files.BOM .. "%s*$", ""), start
             end
             seen = true
         end

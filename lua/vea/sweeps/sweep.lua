@@ -3,6 +3,7 @@
 local dependencies = require "vea.sweeps.dependencies"
 local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
+local invocation = require "vea.base.invocation"
 local journals = require "vea.sweeps.journal"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
@@ -27,24 +28,10 @@ local DEEPEST = 4
 
 local sweeps_on_flag = 0
 
---- The value of `--NAME` on the script's command line, so that every sweep takes it, parser or not.
----@param name string
----@return string?
-local function flag(name)
-    local words, value = type(_G.arg) == "table" and _G.arg or {}, nil
-    for index, word in ipairs(words) do
-        if word == "--" .. name then
-            value = words[index + 1] or errors.usage("--%s needs a value", name)
-        end
-        value = tostring(word):match("^%-%-" .. name .. "=(.*)") or value
-    end
-    return value
-end
-
 ---@param chosen string|false|nil
 ---@return vea.Shard
 local function choose_shard(chosen)
-    local text = chosen == nil and flag("shard") or chosen
+    local text = chosen == nil and invocation.flag("shard") or chosen
     local shard, problem
     if text then
         shard, problem = shards.parse(text)
@@ -65,7 +52,7 @@ end
 --- A script's second sweep under `--results a.jsonl` writes a.2.jsonl, and so on.
 ---@return string?
 local function results_path_from_flag()
-    local path = flag("results")
+    local path = invocation.flag("results")
     sweeps_on_flag = sweeps_on_flag + 1
     return path and sweeps_on_flag > 1 and paths.labelled(path, sweeps_on_flag) or path
 end
@@ -191,7 +178,8 @@ function M.sweep(given)
     local shard = choose_shard(settings.shard)
     local path = settings.results == nil and results_path_from_flag() or settings.results
     -- A checksum reads all of a file, so it is taken only for rows that may be resumed or merged.
-    local watch = (path or shard.count > 1 or flag("json")) and dependencies.watch(grid, ignored) or nil
+    local is_kept = path or shard.count > 1 or invocation.flag("json")
+    local watch = is_kept and dependencies.watch(grid, ignored) or nil
     local journal = path and journals.open(path, grid) or nil
     local found = results.new(grid, run_points(grid, shard, settings.run, journal, watch))
     local failures = found:failures()

@@ -2,7 +2,6 @@
 
 local checkpoints = require "vea.attention.checkpoints"
 local core = require "vea.base.core"
-local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local files = require "vea.base.files"
@@ -65,7 +64,7 @@ local function stated_options(path)
         stated[name] = tonumber(value) or value
         return ""
     end
-    local source = encoding.unmarked(files.read(path), path)
+    local source = files.read_text(path)
     for line in ("\n" .. source):gmatch("\n[ \t]*//[ \t]*vea[ \t]*:([^\n]*)") do
         local rest = line:gsub('([%w_]+)%s*=%s*"([^"]*)"', take):gsub("([%w_]+)%s*=%s*([%w_]+)", take)
         if rest:find("[^%s,]") then

@@ -1,6 +1,5 @@
 --- A Python function as a variant.
 
-local encoding = require "vea.base.encoding"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local keywords = require "vea.user_kernels.python.keywords"
@@ -228,7 +227,7 @@ function M.kernel(word, given)
     local settings, path, function_name = options.check(given, M.schema, CALLER), M.parse(word)
     ---@cast path -nil
     if not link.is_borrowed then
-        encoding.unmarked(files.read(path), path)
+        files.read_text(path)
     end
     if settings.like then
         variants.find(settings.like)
