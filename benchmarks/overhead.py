@@ -83,8 +83,25 @@ def host_time(device: str, count: int) -> None:
         "PyTorch, with a mask": (nullcontext, partial(pytorch, mask)),
         "hopper_qk16, with a mask": (nullcontext, partial(ours, mask, variant="hopper_qk16")),
     }
+    print_host_times("one small call", entries, count)
+
+    cache = torch.randn(2, 1, 1, 64 + (count + 1) * ROUNDS, 64, dtype=torch.bfloat16, device=device)
+
+    def decoding(attend: Callable[..., object]) -> Callable[[], object]:
+        query, steps = q[:, :, :1], iter([tuple(cache[..., :n, :]) for n in range(64, cache.size(3))])
+        return lambda: attend(query, *next(steps))
+
+    calls: dict[str, Callable[..., object]] = {"PyTorch": scaled_dot_product_attention}
+    calls |= {name: partial(vea_torch.attention, variant=name) for name in ("hopper", "auto")}
+    growing: dict[str, tuple[Setting, Callable[[], object]]] = {
+        name: (nullcontext, decoding(call)) for name, call in calls.items()
+    }
+    print_host_times("a call with one more key than the last", growing, count)
+
+
+def print_host_times(what: str, entries: dict[str, tuple[Setting, Callable[[], object]]], count: int) -> None:
     times = seconds_of(entries, count, waits=False)
-    print("The host's time for one small call")
+    print(f"The host's time for {what}")
     for name, seconds in times.items():
         print(
             f"  {name:<26}{1e6 * seconds:>8.1f} us{seconds / times['PyTorch']:>7.2f} x PyTorch's", flush=True

@@ -79,8 +79,15 @@ def test_a_shape_that_cudnn_refuses_is_left_out_and_its_other_errors_are_failure
             peers.cudnn_graph(shape, shape, False, 1.0)
 
 
+def test_auto_py_checks_and_times_its_draws(run, tmp_path):
+    text = run("auto.py", "--dry-run", "--count", "12", "--seconds", "0", "--json", tmp_path / "a.json")
+    rows = json.loads((tmp_path / "a.json").read_text())
+    assert len({row["mask"] for row in rows}) > 4 and all(row["vea"] > 0 for row in rows)
+    assert text.count("geometric mean") == 2
+
+
 def test_overhead_py_runs_each_workload(run):
     pytest.importorskip("transformers")
     pytest.importorskip("diffusers")
     text = run("overhead.py", "--dry-run", "--variants", "auto", "hopper")
-    assert text.count("x PyTorch's") == 8 and text.count(" ms  auto ") == 6 and text.count(" ms  vea ") == 4
+    assert text.count("x PyTorch's") == 11 and text.count(" ms  auto ") == 6 and text.count(" ms  vea ") == 4
