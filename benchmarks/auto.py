@@ -11,6 +11,7 @@ import math
 import random
 import statistics
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ def arguments_of(case: Draw, device: str) -> dict[str, Any]:
         return torch.randn(shape, dtype=getattr(torch, case.dtype), device=device)
 
     batch, heads, kv_heads, queries, keys, head_dim = case[:6]
-    masks = {
+    masks: dict[str, Callable[[], Tensor]] = {
         "bottom right": lambda: causal_lower_right(queries, keys),
         "padding": lambda: (torch.arange(keys, device=device) >= keys // 50).repeat(batch, 1, 1, 1),
         "key bias": lambda: normal(batch, 1, 1, keys),

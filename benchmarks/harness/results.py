@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from vea_torch._core import outputs, program
+from vea_torch._core import outputs, paths
 
 from .workloads import DENSE
 
@@ -130,7 +130,7 @@ class Results:
         chart = {"panels": panels, "y_label": "speed over cuDNN bf16", "limit": 1, "width": 900}
         environment = os.environ | {"VEA_CHART": str(path)}
         subprocess.run(
-            [program.find(), "-e", DRAW], input=json.dumps(chart).encode(), env=environment, check=True
+            [paths.PROGRAM, "-e", DRAW], input=json.dumps(chart).encode(), env=environment, check=True
         )
 
 
