@@ -47,7 +47,7 @@ typedef struct vea_quantize_job {
     vea_row_scales q_pools;
     float *q_mean, *balance, *k_mean;
     vea_channel_statistics *statistics; /* [batch * kv_heads, chunks, K and V, channels] */
-    vea_head_summary *summaries;        /* [sequences, kv_heads], for flow.cu */
+    vea_head_summary *summaries;        /* [sequences, kv_heads], for fused.cu */
     int32_t chunks, channels;           /* of one head, as pieces; 8 * runs */
     int32_t ranks;                      /* so many blocks share a head of K and V */
     int32_t surveys_itself;             /* and not in the launch before; then `ranks` is 1 */
@@ -56,23 +56,23 @@ typedef struct vea_quantize_job {
 } vea_quantize_job;
 
 enum {
-    VEA_FLOW_STAGES = 3, /* survey, summarise and code */
-    VEA_FLOW_CREWS = 3,
-    VEA_FLOW_THREADS = 640,
-    VEA_FLOW_PANEL_CHANNELS = 64,    /* V comes in swizzled boxes of so many */
-    VEA_FLOW_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
-    VEA_FLOW_SHARED_BYTES = 208 * 1024
+    VEA_FUSED_STAGES = 3, /* survey, summarise and code */
+    VEA_FUSED_PIPELINES = 3,
+    VEA_FUSED_THREADS = 640,
+    VEA_FUSED_BOX_CHANNELS = 64,      /* V comes in swizzled boxes of so many */
+    VEA_FUSED_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
+    VEA_FUSED_SHARED_BYTES = 208 * 1024
 };
 
-/* The third argument of flow.cu's kernels. */
-typedef struct vea_flow {
+/* The third argument of fused.cu's kernels. */
+typedef struct vea_fused_job {
     vea_tensor_map k, v;
     vea_progress progress;
     uint32_t *tickets;
-    int32_t heads;                  /* batch * kv_heads */
-    int32_t items[VEA_FLOW_STAGES]; /* of a head */
-    int32_t lags[VEA_FLOW_STAGES];  /* in heads, behind the survey */
-} vea_flow;
+    int32_t heads;                   /* batch * kv_heads */
+    int32_t items[VEA_FUSED_STAGES]; /* of a head */
+    int32_t lags[VEA_FUSED_STAGES];  /* in heads, behind the survey */
+} vea_fused_job;
 
 /* The argument of the kernel that moves V between a caller's tensor and the launch's packed form. */
 enum { VEA_FROM_V, VEA_FROM_PACKED_V, VEA_TO_V };

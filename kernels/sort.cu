@@ -19,9 +19,10 @@ __device__ void pack(const vea_launch &launch, const vea_pack_job &job) {
     const vea_tile_map &map = launch.tile_map;
     // Neighbouring warps take neighbouring tiles, whose elements are adjacent.
     const int64_t warp = int64_t{blockIdx.x} * WARPS + threadIdx.x / 32;
-    const int64_t strips = (job.shape[3] + VEA_PACK_ROWS - 1) / VEA_PACK_ROWS, strip = warp / job.shape[2];
-    const int tile = warp - strip * job.shape[2], flat_head = strip / strips;
-    const int first_row = (strip - flat_head * strips) * VEA_PACK_ROWS;
+    const int64_t row_runs = (job.shape[3] + VEA_PACK_ROWS - 1) / VEA_PACK_ROWS,
+                  row_run = warp / job.shape[2];
+    const int tile = warp - row_run * job.shape[2], flat_head = row_run / row_runs;
+    const int first_row = (row_run - flat_head * row_runs) * VEA_PACK_ROWS;
     const int batch = flat_head / job.shape[1], head = flat_head % job.shape[1];
     if (batch >= job.shape[0])
         return;

@@ -4,7 +4,7 @@
 #include "device/gpu.h"
 #include "device/source.h"
 #include "fail.h"
-#include "quantize/gpu_flow.h"
+#include "quantize/gpu_fused.h"
 #include "tensor/borrowed.h"
 
 VEA_EMBEDDED_IMAGE(quantize);
@@ -26,7 +26,7 @@ static int64_t bytes_of_chunks(const vea_mask *mask, const vea_quantize_plan *pl
 }
 
 int64_t vea_statistics_bytes(const vea_mask *mask, const vea_quantize_plan *plan) {
-    return bytes_of_chunks(mask, plan) + vea_flow_bytes(mask);
+    return bytes_of_chunks(mask, plan) + vea_fused_bytes(mask);
 }
 
 /* Each kernel is built for bf16 and for f16 whose 8 channels a thread can load at once, and for the rest. */
@@ -65,13 +65,13 @@ static vea_status launch_keys(vea_kernel_call call, const vea_problem *problem, 
     const int64_t keys = vea_pieces((int64_t)sizes->batch * sizes->kv_len, sizes->sequences);
     const int32_t reader = plan->keeps_qk ? reader_of(&problem->v) : common_reader(&problem->k, &problem->v);
     const bool is_short = keys <= VEA_QUANTIZE_ROWS;
-    int32_t flow_blocks = 0;
+    int32_t fused_blocks = 0;
     if (architecture == HOPPER && reader != ANY_RUNS)
-        VEA_TRY(vea_choose_flow(launch, job, multiprocessors, progress, &flow_blocks));
-    if (flow_blocks > 0) {
-        call.grid[0] = flow_blocks;
-        return vea_launch_flow(call, (char *)job->statistics + bytes_of_chunks(&launch->mask, plan), job,
-                               progress);
+        VEA_TRY(vea_choose_fused(launch, job, multiprocessors, progress, &fused_blocks));
+    if (fused_blocks > 0) {
+        call.grid[0] = fused_blocks;
+        return vea_launch_fused(call, (char *)job->statistics + bytes_of_chunks(&launch->mask, plan), job,
+                                progress);
     }
 
     job->surveys_itself = is_short && !job->one_pass;

@@ -21,7 +21,7 @@ static vea_status map_rows(int32_t gpu, const vea_launch *launch, const int8_t *
                                    .element_bytes = 1,
                                    .shape = {dim, rows, heads, launch->batch},
                                    .stride = {1, dim, rows * dim, heads * rows * dim},
-                                   .box = {HOPPER_PANEL_BYTES(dim), box[0], box[1], 1}}
+                                   .box = {HOPPER_SUBTILE_BYTES(dim), box[0], box[1], 1}}
               : vea_box_floats(wide, (int64_t[]){launch->head_dim, rows, heads, launch->batch},
                                (int32_t[]){HOPPER_BOX_CHANNELS, box[0], box[1]});
     return vea_gpu_tensor_map(gpu, &tensor, map);
@@ -62,11 +62,11 @@ static void share_heads(const vea_launch *launch, hopper_plan *plan) {
     const vea_row_scales *pools = &launch->q_scale;
     const bool codes_q = !launch->q && !vea_has_wide_qk(launch);
     const bool alone = mask->cu_seqlens_q || vea_varies_along(mask, 1);
-    plan->team_heads = alone ? 1 : launch->heads / launch->kv_heads;
+    plan->group_heads = alone ? 1 : launch->heads / launch->kv_heads;
     plan->pooled_rows = !codes_q || launch->q_len <= pools->ways ? 1 : pools->span / pools->ways;
     plan->block_heads = 1;
     for (int32_t heads = 2; heads <= HOPPER_BLOCK_ROWS / launch->q_len; heads++)
-        if (plan->team_heads % heads == 0 && plan->pooled_rows == 1 && !mask->bias.data &&
+        if (plan->group_heads % heads == 0 && plan->pooled_rows == 1 && !mask->bias.data &&
             !launch->capture.clocks)
             plan->block_heads = heads;
     plan->head_multiplier = plan->block_heads > 1 ? (int32_t)vea_pieces(1 << 16, launch->q_len) : 0;
@@ -85,7 +85,7 @@ static bool needs_full_jobs(const vea_launch *launch) {
     return launch->mask.cu_seqlens_q || launch->mask.block_mask.data || launch->capture.clocks;
 }
 
-/* A team's `blocks` spread over its share of the SMs. */
+/* A group's `blocks` spread over its share of the SMs. */
 static int32_t blocks_of_job(const vea_launch *launch, int32_t consumers, int64_t blocks,
                              int64_t multiprocessors) {
     if (needs_full_jobs(launch) || blocks > consumers * multiprocessors)
@@ -111,37 +111,37 @@ static void cut_last_jobs(const vea_launch *launch, int32_t multiprocessors, hop
 
 static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, hopper_plan *plan) {
     const int32_t consumers = HOPPER_CONSUMERS(launch->padded_dim, vea_has_wide_qk(launch));
-    const int64_t teams = (int64_t)launch->batch * launch->heads / plan->team_heads;
+    const int64_t groups = (int64_t)launch->batch * launch->heads / plan->group_heads;
     const int64_t blocks =
-        vea_pieces(launch->q_len, HOPPER_BLOCK_ROWS) * (plan->team_heads / plan->block_heads);
-    plan->job_blocks = blocks_of_job(launch, consumers, blocks, multiprocessors / (teams * launch->splits));
+        vea_pieces(launch->q_len, HOPPER_BLOCK_ROWS) * (plan->group_heads / plan->block_heads);
+    plan->job_blocks = blocks_of_job(launch, consumers, blocks, multiprocessors / (groups * launch->splits));
     const int64_t row_jobs = launch->mask.cu_seqlens_q ? vea_piece_count(&launch->mask, launch->q_len,
                                                                          consumers * HOPPER_BLOCK_ROWS)
                                                        : vea_pieces(blocks, plan->job_blocks);
-    if ((double)teams * (double)row_jobs * launch->splits > INT32_MAX)
+    if ((double)groups * (double)row_jobs * launch->splits > INT32_MAX)
         return vea_fail(VEA_UNSUPPORTED, "over 2^31 blocks of queries: split the batch");
     const int64_t key_bytes = launch->padded_dim * (vea_has_wide_qk(launch) ? 2 : 1) + launch->padded_v_dim;
-    const int64_t teams_a_kv_head = launch->heads / launch->kv_heads / plan->team_heads;
-    const int64_t team_jobs = row_jobs * launch->splits;
-    const int64_t in_l2 = vea_pieces(SECTION_BYTES, launch->padded_keys * key_bytes) * teams_a_kv_head;
-    int64_t section_teams = vea_pieces(teams, vea_pieces(teams, in_l2)),
-            last_section = (teams - 1) / section_teams;
+    const int64_t groups_a_kv_head = launch->heads / launch->kv_heads / plan->group_heads;
+    const int64_t group_jobs = row_jobs * launch->splits;
+    const int64_t in_l2 = vea_pieces(SECTION_BYTES, launch->padded_keys * key_bytes) * groups_a_kv_head;
+    int64_t section_groups = vea_pieces(groups, vea_pieces(groups, in_l2)),
+            last_section = (groups - 1) / section_groups;
     if (launch->progress.overlaps) {
         /* The first heads are ready first. The last section is longer, so that its short jobs can even out
          * the end. */
-        const int64_t in_wave = vea_pieces(multiprocessors, team_jobs * teams_a_kv_head) * teams_a_kv_head;
-        if (in_wave < section_teams) {
-            section_teams = in_wave;
-            last_section = teams / in_wave > 2 ? teams / in_wave - 2 : 0;
+        const int64_t in_wave = vea_pieces(multiprocessors, group_jobs * groups_a_kv_head) * groups_a_kv_head;
+        if (in_wave < section_groups) {
+            section_groups = in_wave;
+            last_section = groups / in_wave > 2 ? groups / in_wave - 2 : 0;
         }
     }
-    plan->jobs = (uint32_t)(teams * team_jobs);
+    plan->jobs = (uint32_t)(groups * group_jobs);
     plan->last_section = (uint32_t)last_section;
-    plan->section_jobs = divisor_of(section_teams * team_jobs);
-    plan->section_teams = divisor_of(section_teams);
-    plan->last_teams = divisor_of(teams - last_section * section_teams);
+    plan->section_jobs = divisor_of(section_groups * group_jobs);
+    plan->section_groups = divisor_of(section_groups);
+    plan->last_groups = divisor_of(groups - last_section * section_groups);
     plan->row_jobs = divisor_of(row_jobs);
-    plan->team_blocks = divisor_of(plan->team_heads / plan->block_heads);
+    plan->group_blocks = divisor_of(plan->group_heads / plan->block_heads);
     plan->heads = divisor_of(launch->heads);
     plan->kv_group = divisor_of(launch->heads / launch->kv_heads);
     return VEA_OK;
@@ -164,7 +164,7 @@ static vea_status launch_persistent(vea_kernel_call *call, const vea_geometry *g
     (void)geometry;
     const float codes_per_nat = 11.5415603F;
     hopper_plan plan = {.cap = (float)launch->mask.softcap * codes_per_nat};
-    plan.closes_plainly =
+    plan.only_divides =
         !launch->lse && !launch->mask.sinks && !launch->tile_map.kinds && !launch->capture.reciprocal;
     plan.inverse_cap = plan.cap > 0 ? 1 / plan.cap : 0;
     int32_t architecture, multiprocessors;

@@ -9,8 +9,8 @@ namespace vea::mma_sync {
 
 constexpr int TILE_KEYS = MMA_SYNC_TILE_KEYS;
 constexpr int OWNERS = MMA_SYNC_BLOCK_ROWS / MMA_SYNC_OWNER_ROWS;
-constexpr int STRIP_ROWS = 16; // the rows of one mma
-constexpr int STRIPS = MMA_SYNC_OWNER_ROWS / STRIP_ROWS;
+constexpr int M_TILE_ROWS = 16; // the rows of one mma
+constexpr int M_TILES = MMA_SYNC_OWNER_ROWS / M_TILE_ROWS;
 enum ClockSlot { QK_CLOCKS = 0, PV_CLOCKS = OWNERS, LOAD_CLOCKS = 2 * OWNERS };
 
 // In a fragment, a lane has the rows lane_row() and lane_row() + 8, and of each 8 columns the two from
@@ -44,8 +44,8 @@ struct Block {
         return vea_causal_keys(launch.causal, launch.q_len, keys, row);
     }
 
-    __device__ int strip_row(int owner, int strip) const {
-        return index * MMA_SYNC_BLOCK_ROWS + owner * MMA_SYNC_OWNER_ROWS + strip * STRIP_ROWS;
+    __device__ int m_tile_row(int owner, int m_tile) const {
+        return index * MMA_SYNC_BLOCK_ROWS + owner * MMA_SYNC_OWNER_ROWS + m_tile * M_TILE_ROWS;
     }
 
     __device__ int64_t flat_head() const {
@@ -109,7 +109,7 @@ __device__ void fetch_v(VTile<Dim> &v, const Block &block, int tile, int thread)
         thread, block.launch.v + block.flat_kv_head * Dim * row_bytes + tile * TILE_KEYS, row_bytes, Dim);
 }
 
-// A strip's P as two A fragments of 32 keys, and what must multiply `ro` before their product is added.
+// An M-tile's P as two A fragments of 32 keys, and what must multiply `ro` before their product is added.
 struct Weights {
     uint4 p[2];
     float2 rescale;

@@ -2,7 +2,7 @@
 //
 //   K loaders --> softmax warps --P, rescale--> PV warps <-- V loaders
 //
-// An owner has two softmax warps, with a strip each, and two PV warps, with half of the channels each.
+// An owner has two softmax warps, with an M-tile each, and two PV warps, with half of the channels each.
 #include "mma_sync/softmax.cuh"
 #include "mma_sync/totals.cuh"
 
@@ -21,8 +21,8 @@ using Product = Fp8Product;
 // From an owner's softmax warps to the same lanes of its PV warps. After the last tile, `factors` holds the
 // reciprocals instead of the rescales.
 struct Handover {
-    uint4 p[STRIPS][2][32];
-    float2 factors[STRIPS][32];
+    uint4 p[M_TILES][2][32];
+    float2 factors[M_TILES][32];
 };
 
 template <int Dim> struct Shared {
@@ -66,9 +66,9 @@ __device__ void load(Shared<Dim> &shared, const Block &block, const Recorder<B> 
 
 template <int Dim, Build B>
 __device__ void weigh(Shared<Dim> &shared, const Block &block, const Recorder<B> &record, int owner,
-                      int strip) {
+                      int m_tile) {
     Ring<SLOTS> &p_ring = shared.p_rings[owner];
-    const int first_row = block.strip_row(owner, strip);
+    const int first_row = block.m_tile_row(owner, m_tile);
     const float q_scale = owner_q_scale(block, owner);
     const float *k_scales = block.k_scales();
     float k_scale = __ldg(k_scales);
@@ -87,16 +87,16 @@ __device__ void weigh(Shared<Dim> &shared, const Block &block, const Recorder<B>
         softmax.multiply(shared.k[at.slot], scores, [&] { shared.k_ring.wait_full(at); });
         const Weights weights = softmax.weigh(scores, block, record, first_row, tile, dq);
         Handover &handover = shared.handover[owner][at.slot];
-        handover.p[strip][0][lane()] = weights.p[0];
-        handover.p[strip][1][lane()] = weights.p[1];
-        handover.factors[strip][lane()] = weights.rescale;
+        handover.p[m_tile][0][lane()] = weights.p[0];
+        handover.p[m_tile][1][lane()] = weights.p[1];
+        handover.factors[m_tile][lane()] = weights.rescale;
         p_ring.full[at.slot].arrive();
         shared.k_ring.empty[at.slot].arrive();
         track.span(tile, start);
     }
 
     p_ring.wait_empty(at);
-    shared.handover[owner][at.slot].factors[strip][lane()] = softmax.finish(block, record, first_row);
+    shared.handover[owner][at.slot].factors[m_tile][lane()] = softmax.finish(block, record, first_row);
     p_ring.full[at.slot].arrive();
     align_clocks<Dim, B>(shared, block, track);
 }
@@ -105,7 +105,7 @@ template <int Dim, Build B>
 __device__ void accumulate(Shared<Dim> &shared, const Block &block, const Recorder<B> &record, int owner,
                            int half) {
     Ring<SLOTS> &p_ring = shared.p_rings[owner];
-    Totals<STRIPS, Dim / 2, Product> totals{block, block.strip_row(owner, 0), half * Dim / 2};
+    Totals<M_TILES, Dim / 2, Product> totals{block, block.m_tile_row(owner, 0), half * Dim / 2};
     const auto track = record.track(PV_CLOCKS + owner, threadIdx.x % PAIR == 0);
     // The epilogue's scales: a short run would otherwise end by waiting for them.
     const int channel = min(4 * lane(), block.launch.head_dim - 1);
@@ -118,11 +118,11 @@ __device__ void accumulate(Shared<Dim> &shared, const Block &block, const Record
         shared.v_ring.wait_full(at);
         p_ring.wait_full(at);
         const int64_t start = record.now();
-        Weights weights[STRIPS];
+        Weights weights[M_TILES];
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-            weights[strip] = {{handover.p[strip][0][lane()], handover.p[strip][1][lane()]},
-                              handover.factors[strip][lane()]};
+        for (int m_tile = 0; m_tile < M_TILES; m_tile++)
+            weights[m_tile] = {{handover.p[m_tile][0][lane()], handover.p[m_tile][1][lane()]},
+                               handover.factors[m_tile][lane()]};
         totals.add_tile(weights, shared.v[at.slot], record, tile);
         p_ring.empty[at.slot].arrive();
         shared.v_ring.empty[at.slot].arrive();

@@ -13,12 +13,12 @@ template <int Dim, Build B> __device__ void reference(const vea_launch &launch) 
     const auto track = record.track(owner, lane() == 0);
     const float q_scale = owner_q_scale(block, owner);
 
-    Softmax<Dim> softmax[STRIPS];
-    Totals<1, Dim, Fp8Product> totals[] = {{block, block.strip_row(owner, 0), 0},
-                                           {block, block.strip_row(owner, 1), 0}};
+    Softmax<Dim> softmax[M_TILES];
+    Totals<1, Dim, Fp8Product> totals[] = {{block, block.m_tile_row(owner, 0), 0},
+                                           {block, block.m_tile_row(owner, 1), 0}};
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-        softmax[strip].start(block, block.strip_row(owner, strip));
+    for (int m_tile = 0; m_tile < M_TILES; m_tile++)
+        softmax[m_tile].start(block, block.m_tile_row(owner, m_tile));
 
     for (int tile = 0; tile < block.tiles; tile++) {
         int64_t start = record.now();
@@ -31,27 +31,27 @@ template <int Dim, Build B> __device__ void reference(const vea_launch &launch) 
             track.span(tile, start, LOAD_CLOCKS);
 
         start = record.now();
-        Weights weights[STRIPS];
+        Weights weights[M_TILES];
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++) {
+        for (int m_tile = 0; m_tile < M_TILES; m_tile++) {
             typename Softmax<Dim>::Scores scores;
-            softmax[strip].multiply(k, scores, [] {});
-            weights[strip] =
-                softmax[strip].weigh(scores, block, record, block.strip_row(owner, strip), tile, dq);
+            softmax[m_tile].multiply(k, scores, [] {});
+            weights[m_tile] =
+                softmax[m_tile].weigh(scores, block, record, block.m_tile_row(owner, m_tile), tile, dq);
         }
         track.span(tile, start, QK_CLOCKS);
 
         start = record.now();
 #pragma unroll
-        for (int strip = 0; strip < STRIPS; strip++)
-            totals[strip].add_tile({weights[strip]}, v, record, tile);
+        for (int m_tile = 0; m_tile < M_TILES; m_tile++)
+            totals[m_tile].add_tile({weights[m_tile]}, v, record, tile);
         track.span(tile, start, PV_CLOCKS);
         __syncthreads();
     }
 
 #pragma unroll
-    for (int strip = 0; strip < STRIPS; strip++)
-        totals[strip].store({softmax[strip].finish(block, record, block.strip_row(owner, strip))});
+    for (int m_tile = 0; m_tile < M_TILES; m_tile++)
+        totals[m_tile].store({softmax[m_tile].finish(block, record, block.m_tile_row(owner, m_tile))});
 }
 
 } // namespace vea::mma_sync

@@ -87,14 +87,14 @@ struct WidenedProduct {
     }
 };
 
-// Holds `ro` for so many strips and channels.
-template <int Strips, int Channels, typename Product> struct Totals {
+// Holds `ro` for so many M-tiles and channels.
+template <int MTiles, int Channels, typename Product> struct Totals {
     const Block &block;
     int first_row, first_channel;
-    float2 ro[Strips][Channels / 8][2] = {};
+    float2 ro[MTiles][Channels / 8][2] = {};
 
-    __device__ int row(int strip, int s) const {
-        return first_row + strip * STRIP_ROWS + 8 * s + lane_row();
+    __device__ int row(int m_tile, int s) const {
+        return first_row + m_tile * M_TILE_ROWS + 8 * s + lane_row();
     }
 
     template <Build B>
@@ -110,27 +110,27 @@ template <int Strips, int Channels, typename Product> struct Totals {
     }
 
     template <int Dim, Build B>
-    __device__ void add_tile(const Weights (&weights)[Strips], const VTile<Dim> &v, const Recorder<B> &record,
+    __device__ void add_tile(const Weights (&weights)[MTiles], const VTile<Dim> &v, const Recorder<B> &record,
                              int tile) {
-        typename Product::P p[Strips];
+        typename Product::P p[MTiles];
 #pragma unroll
-        for (int strip = 0; strip < Strips; strip++)
-            p[strip] = Product::load_p(weights[strip].p);
+        for (int m_tile = 0; m_tile < MTiles; m_tile++)
+            p[m_tile] = Product::load_p(weights[m_tile].p);
 #pragma unroll
         for (int n = 0; n < Channels / 8; n++) {
             const typename Product::V values = Product::load_v(v.fragments(first_channel + 8 * n, 0));
 #pragma unroll
-            for (int strip = 0; strip < Strips; strip++) {
-                const uint2 pv = Product::multiply(p[strip], values);
-                add_row(ro[strip][n][0], weights[strip].rescale.x, pv.x, record,
-                        record.place(tile, row(strip, 0)), n);
-                add_row(ro[strip][n][1], weights[strip].rescale.y, pv.y, record,
-                        record.place(tile, row(strip, 1)), n);
+            for (int m_tile = 0; m_tile < MTiles; m_tile++) {
+                const uint2 pv = Product::multiply(p[m_tile], values);
+                add_row(ro[m_tile][n][0], weights[m_tile].rescale.x, pv.x, record,
+                        record.place(tile, row(m_tile, 0)), n);
+                add_row(ro[m_tile][n][1], weights[m_tile].rescale.y, pv.y, record,
+                        record.place(tile, row(m_tile, 1)), n);
             }
         }
     }
 
-    __device__ void store(const float2 (&reciprocals)[Strips]) const {
+    __device__ void store(const float2 (&reciprocals)[MTiles]) const {
         constexpr int GROUPS = 4; // of 8 channels, at a time; more would spill
         const Epilogue epilogue{block.launch, block.batch, block.head};
 #pragma unroll
@@ -141,16 +141,16 @@ template <int Strips, int Channels, typename Product> struct Totals {
             for (int n = 0; n < GROUPS; n++)
                 channels[n] = epilogue.channels(channel + 8 * n);
 #pragma unroll
-            for (int i = 0; i < 2 * Strips; i++) {
-                const int strip = i / 2, s = i % 2;
-                const bool has_visible_key = block.visible_keys(row(strip, s)) > 0;
-                const float reciprocal = s ? reciprocals[strip].y : reciprocals[strip].x;
+            for (int i = 0; i < 2 * MTiles; i++) {
+                const int m_tile = i / 2, s = i % 2;
+                const bool has_visible_key = block.visible_keys(row(m_tile, s)) > 0;
+                const float reciprocal = s ? reciprocals[m_tile].y : reciprocals[m_tile].x;
                 uint32_t pairs[GROUPS];
 #pragma unroll
                 for (int n = 0; n < GROUPS; n++)
-                    pairs[n] = Epilogue::finish(channels[n], ro[strip][first + n][s].x,
-                                                ro[strip][first + n][s].y, reciprocal, has_visible_key);
-                epilogue.store_pairs(row(strip, s), channel, pairs);
+                    pairs[n] = Epilogue::finish(channels[n], ro[m_tile][first + n][s].x,
+                                                ro[m_tile][first + n][s].y, reciprocal, has_visible_key);
+                epilogue.store_pairs(row(m_tile, s), channel, pairs);
             }
         }
     }

@@ -1,18 +1,41 @@
-// The Hopper kernel: one persistent thread block on each SM, whose warps keep one role each.
+// The Hopper kernel: one persistent thread block on each SM, whose warps keep one role each. A job is one
+// block of 64 rows for each consumer, and its blocks share each tile of K and V.
 //
-//                 +--> gatherer --Q, scales--> +-- consumer --+
-//   dispatcher ---+                            +-- consumer --+--> out
-//                 +--> loader -------K, V----> +-- consumer --+
+//               +--> Q loader ----Q, scales--> +-- consumer --+
+//   scheduler --+                              +-- consumer --+--> out
+//               +--> KV loader ---K, V-------> +-- consumer --+
+//
+// Read on in this order: scheduler, q_loader, kv_loader, consumer, and then the stages that mainloop calls:
+// qk, masking, softmax and pv. The block ends in epilogue.
+//
+//   Barrier           Who arrives            Who waits             What it guards
+//   placed            scheduler              all other warps       a job's place is known
+//   quantized         scheduler              both loaders (1)      its K, V and scales are in global memory
+//   nearly_sent       KV loader              scheduler             it is time to take the next job
+//   job_ring.full     Q loader               consumers             the job's scales are in shared memory
+//   job_ring.empty    all but the scheduler  scheduler             the job's slot is free
+//   q_rings.full      Q loader, TMA          one consumer          its Q has landed
+//   q_rings.empty     one consumer           Q loader              the place where Q lands is free
+//   stage_ring.full   KV loader, TMA         consumers             a tile's K, V and Step have landed
+//   stage_ring.empty  consumers              KV loader (2)         the stage is free
+//   k_free            consumers              KV loader             K is free, where it has a single slot
+//   clocks_written    clock writer           KV loader             the stage's clocks are stored
+//   Turn              the consumer before    one consumer          it is that one's turn at the softmax
+//   sync_warps        one consumer's warps   the same              the Q that they quantize together
+//
+//   (1) And the consumers, if they need the quantizer's factors for Q.
+//   (2) With clocks, the clock writer waits here, and the KV loader waits for it.
 #pragma once
 
 #include "common/chain.cuh"
+#include "sm90/clock_writer.cuh"
 #include "sm90/consumer.cuh"
-#include "sm90/gatherer.cuh"
-#include "sm90/loader.cuh"
+#include "sm90/kv_loader.cuh"
+#include "sm90/q_loader.cuh"
 
 namespace vea::hopper {
 
-enum Warp { DISPATCHER, LOADER, GATHERER, CLERK, FIRST_CONSUMER };
+enum Warp { SCHEDULER, KV_LOADER, Q_LOADER, CLOCK_WRITER, FIRST_CONSUMER };
 
 template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_plan &plan) {
     constexpr int CONSUMER_THREADS = 128 * S::CONSUMERS;
@@ -25,7 +48,7 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
             ring.init(1, 128);
         for (int slot = 0; slot < JOB_SLOTS; slot++)
             shared.placed[slot].init(32), shared.quantized[slot].init(32), shared.nearly_sent[slot].init(32);
-        for (Barrier &barrier : shared.filed)
+        for (Barrier &barrier : shared.clocks_written)
             barrier.init(32);
         shared.k_free.init(CONSUMER_THREADS);
     }
@@ -62,14 +85,14 @@ template <typename S> __device__ void attend(const vea_launch &launch, const hop
         consume(shared, launch, plan, warp / 4 - 1);
     } else {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (warp == DISPATCHER)
-            dispatch(shared, launch, plan);
-        else if (warp == LOADER)
+        if (warp == SCHEDULER)
+            schedule_jobs(shared, launch, plan);
+        else if (warp == KV_LOADER)
             load_tiles(shared, launch, plan);
-        else if (warp == GATHERER)
-            gather(shared, launch, plan);
-        else if (warp == CLERK && S::BUILD != Build::PLAIN)
-            file_clocks(shared, launch);
+        else if (warp == Q_LOADER)
+            load_queries(shared, launch, plan);
+        else if (warp == CLOCK_WRITER && S::BUILD != Build::PLAIN)
+            write_clocks(shared, launch);
     }
 }
 

@@ -23,19 +23,19 @@ __device__ __forceinline__ float capped(float logit, const hopper_plan &plan) {
 
 constexpr int SLICE = 8; // of a lane's keys in one row, which are worked on together
 
-// Adds `read(key)` nats at each key that is seen. Keys count from the slice's first.
+// Adds `read(key)` nats at each key that is visible. Keys count from the slice's first.
 template <typename Read>
-__device__ __forceinline__ void add_nats(float (&x)[SLICE], uint32_t seen, Read read) {
+__device__ __forceinline__ void add_nats(float (&x)[SLICE], uint32_t visible, Read read) {
     float nats[SLICE];
 #pragma unroll
     for (int j = 0; j < SLICE; j++)
-        nats[j] = seen >> j & 1 ? read(key_of_bit(j, 0)) : 0;
+        nats[j] = visible >> j & 1 ? read(key_of_bit(j, 0)) : 0;
 #pragma unroll
     for (int j = 0; j < SLICE; j++)
         x[j] = __fmaf_rn(nats[j], CODES_PER_NAT, x[j]);
 }
 
-__device__ __forceinline__ void add_bias(float (&x)[SLICE], uint32_t seen, const vea_floats &bias,
+__device__ __forceinline__ void add_bias(float (&x)[SLICE], uint32_t visible, const vea_floats &bias,
                                          int64_t offset) {
     const auto limited = [](float nats) { return lower(higher(nats, -LARGEST_BIAS), LARGEST_BIAS); };
     const float *floats = static_cast<const float *>(bias.data) + offset;
@@ -44,17 +44,17 @@ __device__ __forceinline__ void add_bias(float (&x)[SLICE], uint32_t seen, const
 #pragma unroll 1
         for (int j = 0; j < SLICE; j++) {
             const float nats =
-                seen >> j & 1 ? limited(read_float(bias, offset + key_of_bit(j, 0) * bias.stride[3])) : 0;
+                visible >> j & 1 ? limited(read_float(bias, offset + key_of_bit(j, 0) * bias.stride[3])) : 0;
 #pragma unroll
             for (int i = 0; i < SLICE; i++)
                 x[i] = i == j ? __fmaf_rn(nats, CODES_PER_NAT, x[i]) : x[i];
         }
     } else if (bias.type == VEA_FLOATS_F32) {
-        add_nats(x, seen, [&](int key) { return limited(__ldg(floats + key)); });
+        add_nats(x, visible, [&](int key) { return limited(__ldg(floats + key)); });
     } else if (bias.type == VEA_FLOATS_BF16) {
-        add_nats(x, seen, [&](int key) { return limited(from_bf16x2(__ldg(halves + key)).x); });
+        add_nats(x, visible, [&](int key) { return limited(from_bf16x2(__ldg(halves + key)).x); });
     } else {
-        add_nats(x, seen, [&](int key) { return from_f16x2(__ldg(halves + key)).x; });
+        add_nats(x, visible, [&](int key) { return from_f16x2(__ldg(halves + key)).x; });
     }
 }
 

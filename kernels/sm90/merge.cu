@@ -1,7 +1,7 @@
 // Merges the parts that splitting the keys leaves, in their order, and finishes the rows. A warp takes a row.
 #include "common/chain.cuh"
 #include "common/epilogue.cuh"
-#include "sm90/closing.cuh"
+#include "sm90/normalize.cuh"
 #include "sm90/shape.h"
 
 namespace vea::hopper {
@@ -68,16 +68,17 @@ __device__ __forceinline__ void merge_row(const vea_launch &launch, int64_t at) 
             means[j] = launch.v_mean ? launch.v_mean[own] : Epilogue::NO_MEAN;
         }
         const Merged merged(launch, parts, at, channel);
-        const ClosedRow closed =
-            parts ? ClosedRow::of(launch, head, at, has_key, merged.d, merged.m, scales[0], channel == 0)
-                  : ClosedRow::padded(launch, at, channel == 0);
+        const RowNormalizer normalizer =
+            parts ? RowNormalizer::of(launch, head, at, has_key, merged.d, merged.m, scales[0], channel == 0)
+                  : RowNormalizer::padded(launch, at, channel == 0);
         if (parts && channel == 0)
-            Recorder<Build::CAPTURE>{launch, sequence.batch, head, 0}.reciprocal(query, closed.reciprocal);
+            Recorder<Build::CAPTURE>{launch, sequence.batch, head, 0}.reciprocal(query,
+                                                                                 normalizer.reciprocal);
 #pragma unroll
         for (int j = 0; j < 4; j++)
             if (channel + j < launch.v_dim)
                 store_out(launch, out + channel + j,
-                          has_key ? closed.value(merged.totals[j], scales[j], means[j]) : 0);
+                          has_key ? normalizer.value(merged.totals[j], scales[j], means[j]) : 0);
     }
 }
 

@@ -17,32 +17,32 @@ enum {
 #define HOPPER_CONSUMERS(dim, wide) ((dim) > ((wide) ? 128 : 192) ? 2 : 3)
 #define HOPPER_THREADS(dim, wide) (128 * (HOPPER_CONSUMERS(dim, wide) + 1))
 
-/* A row of Q or K lies in panels as wide as a tensor map can swizzle. */
-#define HOPPER_PANEL_BYTES(row_bytes) ((row_bytes) % 128 ? 64 : 128)
+/* A row of Q or K lies in subtiles as wide as a tensor map can swizzle. */
+#define HOPPER_SUBTILE_BYTES(row_bytes) ((row_bytes) % 128 ? 64 : 128)
 
 /* For numbers under 2^31, n / value is (the upper half of n * multiplier, plus n) >> shift. */
 typedef struct hopper_divisor {
     uint32_t value, multiplier, shift;
 } hopper_divisor;
 
-/* A *team* is the heads whose blocks may share a job: those of one KV head, or one head alone. A job is one
- * block for each consumer, and one part of the keys. A *section* of teams runs together, so that their K and
- * V stay in the L2. */
+/* A *head group* is the heads whose blocks may share a job: those of one KV head, or one head alone. A job is
+ * one block for each consumer, and one part of the keys. A *section* of groups runs together, so that their K
+ * and V stay in the L2. */
 typedef struct hopper_plan {
     vea_tensor_map q, k, v, out;
-    uint32_t jobs, team_heads;
+    uint32_t jobs, group_heads;
     int32_t job_blocks;  /* one for each consumer, or fewer where SMs would be idle */
     uint32_t dealt_jobs; /* one for each thread block, or none where some blocks will start late */
     uint32_t last_section;
     uint32_t whole_jobs; /* the rest would fill a part of the SMs, so each is cut in two or three */
     hopper_divisor cut_jobs;
     int32_t first_cut_blocks; /* of such a job's first share; each later share has one */
-    hopper_divisor section_jobs, section_teams, last_teams; /* the last section takes the rest */
-    hopper_divisor row_jobs;                                /* of a team, in each part */
-    hopper_divisor team_blocks;                             /* that hold the same rows */
+    hopper_divisor section_jobs, section_groups, last_groups; /* the last section takes the rest */
+    hopper_divisor row_jobs;                                  /* of a group, in each part */
+    hopper_divisor group_blocks;                              /* that hold the same rows */
     hopper_divisor heads, kv_group;
-    int32_t plain_output;   /* it has a map, and no mean to add */
-    int32_t closes_plainly; /* no lse, sink or mask tensor has a part in the output */
+    int32_t plain_output; /* it has a map, and no mean to add */
+    int32_t only_divides; /* no lse, sink or mask tensor has a part in the output */
     /* With few queries a block holds those of several heads: its row r is of the head
      * r * head_multiplier >> 16. */
     int32_t block_heads, head_multiplier;

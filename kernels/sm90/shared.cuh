@@ -3,8 +3,8 @@
 
 #include "common/mask.cuh"
 #include "common/recorder.cuh"
-#include "sm90/instructions.cuh"
 #include "sm90/v_unit.h"
+#include "sm90/wgmma.cuh"
 
 namespace vea::hopper {
 
@@ -20,8 +20,9 @@ template <int Dim, int VDim, bool Wide, Build B> struct Shape {
     static constexpr int DIM = Dim, V_DIM = VDim, ROW_BYTES = Wide ? 2 * Dim : Dim;
     static constexpr bool WIDE = Wide;
     static constexpr Build BUILD = B;
+    static constexpr bool CAPTURES = B == Build::CAPTURE;
     static constexpr int CONSUMERS = HOPPER_CONSUMERS(Dim, Wide), THREADS = HOPPER_THREADS(Dim, Wide);
-    static constexpr int WIDTH = HOPPER_PANEL_BYTES(ROW_BYTES), PANELS = ROW_BYTES / WIDTH;
+    static constexpr int WIDTH = HOPPER_SUBTILE_BYTES(ROW_BYTES), SUBTILES = ROW_BYTES / WIDTH;
 
     // As much as shared memory holds.
     static constexpr int STAGES = ROW_BYTES == 64                  ? 8
@@ -34,7 +35,7 @@ template <int Dim, int VDim, bool Wide, Build B> struct Shape {
     static constexpr bool CODES_APART = !Wide && Dim <= 128;
     static constexpr int OUT_PIECES = !Wide && Dim <= 128 ? VDim / PIECE : 1; // that wait to leave at a time
 
-    // What measured best.
+    // These are the fastest choices for each size.
     static constexpr bool TAKES_TURNS = ROW_BYTES > 128, TURNS_AT_PV = Wide && Dim == 128;
     static constexpr bool RUNS_AHEAD = ROW_BYTES == 64;
 
@@ -69,7 +70,7 @@ struct BlockPlace {
     vea_v_unit v_unit;      // as of the last tile that the loader sent
     bool hides_faint;
     bool has_plain_output; // boxes of its rows reach into no other sequence
-    bool closes_plainly;   // each row sees a key, and needs only the reciprocal of its d
+    bool only_divides;     // each row sees a key, and needs only the reciprocal of its d
     const uint8_t *kinds;  // its row of the tile map
     int64_t out, flat_row; // its first row's place in `out`, and among all the rows of all heads
 };
@@ -130,7 +131,7 @@ struct VChange {
     float factor, unit;
 };
 
-using OutPiece = Panel<WARP_ROWS, 2 * PIECE>; // of one warp
+using OutPiece = Subtile<WARP_ROWS, 2 * PIECE>; // of one warp
 
 template <typename S> struct Shared {
     using Place = hopper::Place<S::CONSUMERS>;
@@ -141,37 +142,36 @@ template <typename S> struct Shared {
         alignas(8) float v_scale[S::V_DIM], v_mean[S::V_DIM];
     };
 
-    Panel<TILE_KEYS, S::WIDTH> k[S::K_SLOTS][S::PANELS];
-    Panel<S::V_DIM + 8, TILE_KEYS>
+    Subtile<TILE_KEYS, S::WIDTH> k[S::K_SLOTS][S::SUBTILES];
+    Subtile<S::V_DIM + 8, TILE_KEYS>
         v[S::STAGES]; // the last 8 channels are ones, whose product with P is its row sum
-    Panel<BLOCK_ROWS, S::WIDTH> q[S::CONSUMERS][S::Q_SLOTS + S::CODES_APART][S::PANELS];
+    Subtile<BLOCK_ROWS, S::WIDTH> q[S::CONSUMERS][S::Q_SLOTS + S::CODES_APART][S::SUBTILES];
     OutPiece out[4 * S::CONSUMERS][S::OUT_PIECES];
     Job jobs[JOB_SLOTS];
     Step steps[S::STAGES];
     VChange v_changes[S::STAGES][S::CONSUMERS];
 
+    // The table in kernel.cuh says who arrives at each barrier, and who waits.
     Ring<S::STAGES> stage_ring;
     Ring<JOB_SLOTS> job_ring;
     Ring<S::Q_SLOTS> q_rings[S::CONSUMERS];
-    Barrier placed[JOB_SLOTS];      // a job's place is known, though its scales may not have landed
-    Barrier quantized[JOB_SLOTS];   // its K, V and scales are in global memory
-    Barrier nearly_sent[JOB_SLOTS]; // the loader has only a few of its tiles left
-    Barrier k_free;                 // where K has one slot
+    Barrier placed[JOB_SLOTS], quantized[JOB_SLOTS], nearly_sent[JOB_SLOTS];
+    Barrier k_free;
 
     // Only where clocks are captured.
-    int64_t stamps[S::STAGES][S::CONSUMERS + 1][STAMPS]; // the last row is the loader's
-    Barrier filed[S::STAGES];                            // a stage is empty, and its stamps are stored
+    int64_t stamps[S::STAGES][S::CONSUMERS + 1][STAMPS]; // the last row is the KV loader's
+    Barrier clocks_written[S::STAGES];
 };
 
 // Whether the consumers make Q's codes themselves.
-template <typename S> __device__ __forceinline__ bool codes_q(const vea_launch &launch) {
+template <typename S> __device__ __forceinline__ bool quantizes_q(const vea_launch &launch) {
     return !S::WIDE && !launch.q;
 }
 
 // A job's place in a ring of Q.
 template <typename S>
 __device__ __forceinline__ Cursor<S::Q_SLOTS> q_cursor(const vea_launch &launch, Cursor<JOB_SLOTS> job) {
-    if (S::Q_SLOTS == 1 || codes_q<S>(launch))
+    if (S::Q_SLOTS == 1 || quantizes_q<S>(launch))
         return {0, job.slot};
     return {job.slot, job.lap};
 }

@@ -83,11 +83,11 @@ struct Rows {
     }
 };
 
-// Each lane has a slope of its own, and a hidden key becomes NaN, which the minima pass over. `seen` is read
-// only if Masked.
+// Each lane has a slope of its own, and a hidden key becomes NaN, which the minima pass over. `visible` is
+// read only if Masked.
 template <bool Masked>
 __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const float (&slope)[2],
-                                               const uint32_t (&seen)[2], Rows &rows, Codes &p) {
+                                               const uint32_t (&visible)[2], Rows &rows, Codes &p) {
     Scores<float> x;
     float top[2];
 #pragma unroll
@@ -95,7 +95,7 @@ __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const 
         const auto score = [&](int j) { return scores[place_of(s, j)]; };
 #pragma unroll
         for (int j = 0; j < LANE_KEYS; j++)
-            x[place_of(s, j)] = Masked && !(seen[s] >> j & 1) ? not_a_number() : __int2float_rn(score(j));
+            x[place_of(s, j)] = Masked && !(visible[s] >> j & 1) ? not_a_number() : __int2float_rn(score(j));
         if (Masked) {
             top[s] = x[place_of(s, 0)];
 #pragma unroll
@@ -113,10 +113,10 @@ __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const 
     encode(x, slope, {Rows::of_row(rows.bias, 0), Rows::of_row(rows.bias, 1)}, p);
 }
 
-__device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&seen)[2]) {
+__device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&visible)[2]) {
 #pragma unroll
     for (int i = 0; i < 2 * LANE_KEYS; i++)
-        x[place_of(i / LANE_KEYS, i % LANE_KEYS)] = seen[i / LANE_KEYS] >> i % LANE_KEYS & 1
+        x[place_of(i / LANE_KEYS, i % LANE_KEYS)] = visible[i / LANE_KEYS] >> i % LANE_KEYS & 1
                                                         ? x[place_of(i / LANE_KEYS, i % LANE_KEYS)]
                                                         : minus_infinity();
 }

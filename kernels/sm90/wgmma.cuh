@@ -7,7 +7,7 @@
 namespace vea::hopper {
 
 // Rows of bytes in shared memory, swizzled as TMA writes them and as wgmma reads them.
-template <int Rows, int Width> struct alignas(1024) Panel {
+template <int Rows, int Width> struct alignas(1024) Subtile {
     static_assert(Width == 64 || Width == 128);
     uint8_t bytes[Rows][Width];
 

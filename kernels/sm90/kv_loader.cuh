@@ -1,7 +1,7 @@
-// The warp that fetches K and V tiles, and the one that stores clocks.
+// The warp that fetches K and V tiles, and tells the consumers what each is to them.
 #pragma once
 
-#include "sm90/dispatcher.cuh"
+#include "sm90/scheduler.cuh"
 
 namespace vea::hopper {
 
@@ -49,10 +49,10 @@ __device__ __forceinline__ void load_tile(Shared<S> &shared, Cursor<S::STAGES> a
     int64_t *stamps = shared.stamps[at.slot][S::CONSUMERS];
     Barrier &full = shared.stage_ring.full[at.slot];
     const auto fetch_k = [&] {
-        for (int panel = 0; panel < S::PANELS; panel++)
-            Box{plan.k, panel * S::DIM / S::PANELS, sequence.first_key + step.tile * TILE_KEYS, place.kv_head,
-                sequence.batch}
-                .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][panel], full);
+        for (int subtile = 0; subtile < S::SUBTILES; subtile++)
+            Box{plan.k, subtile * S::DIM / S::SUBTILES, sequence.first_key + step.tile * TILE_KEYS,
+                place.kv_head, sequence.batch}
+                .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][subtile], full);
     };
     if (S::BUILD != Build::PLAIN)
         stamps[0] = clock64();
@@ -102,7 +102,8 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
 #pragma unroll 1
             for (uint32_t left = __ballot_sync(ALL_LANES, exists && step.kinds); left;
                  left &= left - 1, at.advance()) {
-                (S::BUILD == Build::PLAIN ? shared.stage_ring.empty : shared.filed)[at.slot].wait(at.lap ^ 1);
+                (S::BUILD == Build::PLAIN ? shared.stage_ring.empty : shared.clocks_written)[at.slot].wait(
+                    at.lap ^ 1);
                 if (lane() == __ffs(left) - 1)
                     load_tile(shared, at, place, step, launch, plan);
                 __syncwarp();
@@ -112,34 +113,6 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
                 if (--early_steps == 0)
                     shared.nearly_sent[job_at.slot].arrive();
             }
-        }
-    });
-}
-
-// The consumers have no registers to spare for addresses, so they leave their stamps in shared memory. Each
-// of a job's blocks gets the spans of all of them, and a lane stores one span for one block.
-template <typename S> __device__ void file_clocks(Shared<S> &shared, const vea_launch &launch) {
-    constexpr int CONSUMERS = S::CONSUMERS, SLOTS = END_STAMP * CONSUMERS + 1;
-    static_assert(SLOTS * CONSUMERS <= 32);
-    const int slot = lane() % SLOTS, block = min(lane() / SLOTS, CONSUMERS - 1);
-    const bool of_loader = slot == SLOTS - 1;
-    const int who = of_loader ? CONSUMERS : slot % CONSUMERS, stamp = of_loader ? 0 : slot / CONSUMERS;
-    Cursor<S::STAGES> at;
-    follow_jobs(shared, [&](Cursor<JOB_SLOTS> job_at) {
-        const auto &place = shared.jobs[job_at.slot].place;
-        const vea_sequence &sequence = place.sequence;
-        const Recorder<S::BUILD> record{
-            launch, sequence.batch, place.blocks[block].head,
-            vea_first_piece(&launch.mask, sequence.index, sequence.first_row, BLOCK_ROWS) +
-                place.blocks[block].first_row / BLOCK_ROWS};
-        for (int step = 0; step < place.steps; step++, at.advance()) {
-            shared.stage_ring.empty[at.slot].wait(at.lap);
-            const int64_t *stamps = &shared.stamps[at.slot][who][stamp];
-            const uint32_t kinds = shared.steps[at.slot].kinds;
-            if (lane() < SLOTS * CONSUMERS && Step::kind(kinds, block) &&
-                (of_loader || Step::kind(kinds, who)))
-                record.track(slot, true).store(shared.steps[at.slot].tile, stamps[0], stamps[1]);
-            shared.filed[at.slot].arrive();
         }
     });
 }

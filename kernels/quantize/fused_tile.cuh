@@ -1,4 +1,4 @@
-// What a worker of flow.cu does with a tile of 16-bit K or V that lies in shared memory.
+// What a worker of fused.cu does with a tile of 16-bit K or V that lies in shared memory.
 #pragma once
 
 #include <type_traits>
@@ -10,7 +10,7 @@
 
 namespace vea::quantize {
 
-constexpr int WORKER_THREADS = 128, PANEL_RUNS = VEA_FLOW_PANEL_CHANNELS / RUN;
+constexpr int WORKER_THREADS = 128, BOX_RUNS = VEA_FUSED_BOX_CHANNELS / RUN;
 
 enum class Task { SURVEY, SUMMARISE, CODE, STOP };
 
@@ -75,10 +75,9 @@ template <bool Bf16, int Runs> struct Worker {
         return thread / 32 * 2 + key_in_group(thread % 32 / Runs) + key_in_group(r * ROWS_AT_ONCE);
     }
 
-    // V lies in swizzled panels, so that eight keys' runs of the same channels are in different banks.
+    // V lies in swizzled subtiles, so that eight keys' runs of the same channels are in different banks.
     __device__ static Run &v_run(const Tile &tile, int key, int run) {
-        return const_cast<Run *>(
-            tile[0])[(run / PANEL_RUNS * ROWS + key) * PANEL_RUNS + (run ^ key) % PANEL_RUNS];
+        return const_cast<Run *>(tile[0])[(run / BOX_RUNS * ROWS + key) * BOX_RUNS + (run ^ key) % BOX_RUNS];
     }
 
     // Calls `visit(row, run)` for the thread's rows of K, which count from its first.
@@ -130,8 +129,8 @@ template <bool Bf16, int Runs> struct Worker {
             for (int first = 0; first < ROWS; first += BATCH_KEYS) {
 #pragma unroll
                 for (int r = 0; r < BATCH; r++) {
-                    const Run own = Sums ? tile[first + row(r)][run()]
-                                         : (&v_run(tile, row(r), run()))[first * PANEL_RUNS];
+                    const Run own =
+                        Sums ? tile[first + row(r)][run()] : (&v_run(tile, row(r), run()))[first * BOX_RUNS];
                     if (!counts(first + row(r)))
                         continue;
                     own.widen_range(low, high);
@@ -272,7 +271,7 @@ template <bool Bf16, int Runs> struct Worker {
         for (int i = 0; i < ROWS / 8; i += 4)
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(pairs[i]), "=r"(pairs[i + 1]), "=r"(pairs[i + 2]), "=r"(pairs[i + 3])
-                         : "r"(first + 8 * i * PANEL_RUNS * uint32_t{sizeof(Run)})
+                         : "r"(first + 8 * i * BOX_RUNS * uint32_t{sizeof(Run)})
                          : "memory");
     }
 
@@ -359,7 +358,7 @@ template <bool Bf16, int Runs> struct Worker {
     __device__ void code(const OwnStep &step, const Tile &tile) {
         if (step.is_v)
             code_v(step, tile);
-        else if (CHANNELS <= VEA_FLOW_CHANGED_CHANNELS && launch.q_recipe.factors)
+        else if (CHANNELS <= VEA_FUSED_CHANGED_CHANNELS && launch.q_recipe.factors)
             code_changed_k(step, tile);
         else
             with_test(step, step.sound, [&](auto counts) { code_k(step, tile, counts); });

@@ -31,17 +31,17 @@ __device__ __forceinline__ float *part_of(const vea_launch &launch, int part, in
                               (launch.padded_v_dim + VEA_PART_EXTRA);
 }
 
-struct ClosedRow {
+struct RowNormalizer {
     float reciprocal = 0, keys_share = 1; // a sink takes the rest of the weight
     bool has_visible_key = false;
 
     // `at` is the row's flat_row. A NaN in K or V marks v_scale alone, so any of the head's v_scale comes in
     // to pass that on to `lse`, which the thread that `stores` writes.
-    __device__ static ClosedRow of(const vea_launch &launch, int head, int64_t at, bool has_visible_key,
-                                   float total, float m, float v_scale, bool stores) {
-        ClosedRow closed{rcp(total), 1, has_visible_key};
+    __device__ static RowNormalizer of(const vea_launch &launch, int head, int64_t at, bool has_visible_key,
+                                       float total, float m, float v_scale, bool stores) {
+        RowNormalizer normalizer{rcp(total), 1, has_visible_key};
         if (!launch.lse && !launch.mask.sinks)
-            return closed;
+            return normalizer;
         const float offset =
             launch.lse_offset && launch.mask.softcap == 0 ? launch.lse_offset[at] : 0; // a cap has had it
         float lse = minus_infinity();
@@ -51,8 +51,8 @@ struct ClosedRow {
                         top = fmaxf(m, sink);
             const float weight = ex2(__fsub_rn(m, top)), own = __fmul_rn(total, weight);
             total = __fadd_rn(own, ex2(__fsub_rn(sink, top)));
-            closed.reciprocal = __fmul_rn(rcp(total), weight);
-            closed.keys_share = __fmul_rn(own, rcp(total));
+            normalizer.reciprocal = __fmul_rn(rcp(total), weight);
+            normalizer.keys_share = __fmul_rn(own, rcp(total));
             m = top;
         }
         if (has_visible_key)
@@ -60,11 +60,11 @@ struct ClosedRow {
                             offset);
         if (stores && launch.lse)
             launch.lse[at] = lse;
-        return closed;
+        return normalizer;
     }
 
     // A row past its batch entry's q_lens.
-    __device__ static ClosedRow padded(const vea_launch &launch, int64_t at, bool stores) {
+    __device__ static RowNormalizer padded(const vea_launch &launch, int64_t at, bool stores) {
         if (stores && launch.lse)
             launch.lse[at] = minus_infinity();
         return {};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "sm90/closing.cuh"
+#include "sm90/normalize.cuh"
 #include "sm90/shared.cuh"
 
 namespace vea::hopper {
@@ -54,8 +54,8 @@ __device__ __forceinline__ void place_tiles(const vea_launch &launch, const hopp
     block.full = {max((band.from + last + TILE_KEYS - 1) / TILE_KEYS, tiles.from),
                   min(band.to / TILE_KEYS, tiles.to)};
     block.hides_faint = false;
-    block.closes_plainly = plan.closes_plainly && block.rows == block.written_rows &&
-                           min(band.to, keys) > 0 && band.from + last < keys;
+    block.only_divides = plan.only_divides && block.rows == block.written_rows && min(band.to, keys) > 0 &&
+                         band.from + last < keys;
     if (!launch.tile_map.kinds || last < 0)
         return;
     const int64_t index = mapped_block(launch.tile_map, sequence.batch, block.head, block.first_row);
@@ -106,13 +106,13 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
     }
     const uint32_t section = min(job / plan.section_jobs, plan.last_section),
                    within = job - section * plan.section_jobs.value;
-    const hopper_divisor &teams = section < plan.last_section ? plan.section_teams : plan.last_teams;
-    const uint32_t in_team = within / teams, part = in_team / plan.row_jobs;
+    const hopper_divisor &groups = section < plan.last_section ? plan.section_groups : plan.last_groups;
+    const uint32_t in_group = within / groups, part = in_group / plan.row_jobs;
     const uint32_t flat_head =
-        (section * plan.section_teams.value + within - in_team * teams.value) * plan.team_heads;
+        (section * plan.section_groups.value + within - in_group * groups.value) * plan.group_heads;
     const uint32_t batch = flat_head / plan.heads, head = flat_head - batch * launch.heads,
                    kv_head = head / plan.kv_group;
-    int number = in_team - part * plan.row_jobs.value;
+    int number = in_group - part * plan.row_jobs.value;
     const vea_sequence sequence = vea_sequence_at(
         &mask, vea_sequence_of_piece(&mask, mask.cu_seqlens_q, batch, number, Consumers * BLOCK_ROWS));
     const int rows = written_rows(launch, sequence);
@@ -129,14 +129,14 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
 
     // A block mask's runs of rows start from the first, and so must jobs that are to share their tiles.
     int last_block = (rows - 1) / BLOCK_ROWS;
-    if (mask.block_mask.data && plan.team_blocks.value == 1)
+    if (mask.block_mask.data && plan.group_blocks.value == 1)
         last_block += Consumers - 1 - last_block % Consumers;
     vea_span tiles{INT32_MAX, 0};
     if (lane() < Consumers) {
         BlockPlace &block = place.blocks[lane()];
         const int in_job = reverses ? lane() : Consumers - 1 - lane();
-        const uint32_t unit = number * plan.job_blocks + in_job, from_end = unit / plan.team_blocks;
-        const int own_head = head + (unit - from_end * plan.team_blocks.value) * plan.block_heads;
+        const uint32_t unit = number * plan.job_blocks + in_job, from_end = unit / plan.group_blocks;
+        const int own_head = head + (unit - from_end * plan.group_blocks.value) * plan.block_heads;
         const int first_row =
             (in_job >= share.from && in_job < share.to ? last_block - static_cast<int>(from_end) : -1) *
             BLOCK_ROWS;
@@ -163,7 +163,7 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
 }
 
 template <typename S>
-__device__ void dispatch(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
+__device__ void schedule_jobs(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
     Cursor<JOB_SLOTS> at;
     // Each block's last ticket is no job's, and the last of those wraps the counter to 0 for the next launch.
     const auto next_job = [&]() -> uint32_t {

@@ -7,15 +7,15 @@
 
 namespace vea::hopper {
 
-template <typename S> struct Queries {
+template <typename S> struct QQuantizer {
     static constexpr int RUNS = S::DIM / (4 * RUN);
-    using Panels = Panel<BLOCK_ROWS, S::WIDTH>[S::PANELS];
+    using Subtiles = Subtile<BLOCK_ROWS, S::WIDTH>[S::SUBTILES];
 
     uint4 runs[2][RUNS];
 
-    __device__ explicit Queries(Panels *landed) {
+    __device__ explicit QQuantizer(Subtiles *landed) {
         const uint32_t thread = fresh_thread();
-        auto *boxes = reinterpret_cast<Panel<BLOCK_ROWS, 128> *>(landed);
+        auto *boxes = reinterpret_cast<Subtile<BLOCK_ROWS, 128> *>(landed);
 #pragma unroll
         for (int s = 0; s < 2; s++) {
 #pragma unroll
@@ -30,17 +30,17 @@ template <typename S> struct Queries {
         return higher(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
     }
 
-    __device__ static void store(Panels &panels, uint32_t thread, int s, int run, const float (&x)[RUN],
+    __device__ static void store(Subtiles &subtiles, uint32_t thread, int s, int run, const float (&x)[RUN],
                                  float factor) {
-        uint8_t *place = panels[4 * RUN * run / S::WIDTH].at(first_row_of(thread) + 8 * s,
-                                                             4 * RUN * run % S::WIDTH + thread % 4 * RUN);
+        uint8_t *place = subtiles[4 * RUN * run / S::WIDTH].at(first_row_of(thread) + 8 * s,
+                                                               4 * RUN * run % S::WIDTH + thread % 4 * RUN);
         *reinterpret_cast<uint2 *>(place) = {to_i8x4<false>(x, factor), to_i8x4<false>(x + 4, factor)};
     }
 
     // The four lanes of a quad share the divisions: each finds one of its two scales and two factors.
     template <bool Bf16>
-    __device__ void code_plainly(Panels &panels, int rows, const vea_launch &launch, const hopper_plan &plan,
-                                 float2 &scales) const {
+    __device__ void code_plainly(Subtiles &subtiles, int rows, const vea_launch &launch,
+                                 const hopper_plan &plan, float2 &scales) const {
         const uint32_t thread = fresh_thread();
         const vea_q_recipe &recipe = launch.q_recipe;
         const int pooled = recipe.per_row_if && *recipe.per_row_if ? 1 : plan.pooled_rows;
@@ -68,13 +68,13 @@ template <typename S> struct Queries {
             for (int run = 0; run < RUNS; run++) {
                 float x[RUN];
                 widen<Bf16>(runs[s][run], x);
-                store(panels, thread, s, run, x, factor);
+                store(subtiles, thread, s, run, x, factor);
             }
         }
     }
 
     // Balanced or rotated, with a scale for each row.
-    __device__ void code_changed(Panels &panels, const float *factors, const vea_launch &launch,
+    __device__ void code_changed(Subtiles &subtiles, const float *factors, const vea_launch &launch,
                                  float2 &scales) {
         const uint32_t thread = fresh_thread();
 #pragma unroll 1
@@ -97,21 +97,21 @@ template <typename S> struct Queries {
                 (&scales.x)[s] = own.scale;
 #pragma unroll
             for (int run = 0; run < RUNS; run++)
-                store(panels, thread, s, run, x[run], own.factor);
+                store(subtiles, thread, s, run, x[run], own.factor);
         }
     }
 
     // Stores the scales of the lane's two rows too. The caller makes both visible to the others.
-    __device__ void code(Panels &panels, const Place<S::CONSUMERS> &place, int rows, const vea_launch &launch,
-                         const hopper_plan &plan, float2 &scales) {
+    __device__ void code(Subtiles &subtiles, const Place<S::CONSUMERS> &place, int rows,
+                         const vea_launch &launch, const hopper_plan &plan, float2 &scales) {
         if (const float *factors = launch.q_recipe.factors)
-            code_changed(panels,
+            code_changed(subtiles,
                          factors + int64_t{place.sequence.index * launch.kv_heads + place.kv_head} * S::DIM,
                          launch, scales);
         else if (launch.wide_q.type == VEA_FLOATS_BF16)
-            code_plainly<true>(panels, rows, launch, plan, scales);
+            code_plainly<true>(subtiles, rows, launch, plan, scales);
         else
-            code_plainly<false>(panels, rows, launch, plan, scales);
+            code_plainly<false>(subtiles, rows, launch, plan, scales);
     }
 };
 

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "sm90/closing.cuh"
+#include "sm90/normalize.cuh"
 #include "sm90/softmax.cuh"
 
 namespace vea::hopper {
 
-template <typename S> struct Results {
+template <typename S> struct BlockEpilogue {
     static constexpr int GROUPS = S::V_DIM / 8; // of channels, of which a lane holds two each
 
     using Pieces = OutPiece[S::OUT_PIECES];
@@ -32,11 +32,12 @@ template <typename S> struct Results {
         return *reinterpret_cast<const float2 *>(&values[8 * group + 2 * (lane() % 4)]);
     }
 
-    __device__ float2 values(const ClosedRow &closed, int s, int group) const {
+    __device__ float2 values(const RowNormalizer &normalizer, int s, int group) const {
         const float2 scale = of_channels(job.v_scale, group), mean = of_channels(job.v_mean, group);
-        return closed.has_visible_key ? float2{closed.value(ro[4 * group + 2 * s], scale.x, mean.x),
-                                               closed.value(ro[4 * group + 2 * s + 1], scale.y, mean.y)}
-                                      : float2{0, 0};
+        return normalizer.has_visible_key
+                   ? float2{normalizer.value(ro[4 * group + 2 * s], scale.x, mean.x),
+                            normalizer.value(ro[4 * group + 2 * s + 1], scale.y, mean.y)}
+                   : float2{0, 0};
     }
 
     __device__ void store_part(float d, float m) const {
@@ -56,7 +57,7 @@ template <typename S> struct Results {
         }
     }
 
-    __device__ void store_floats(const ClosedRow (&closed)[2]) const {
+    __device__ void store_floats(const RowNormalizer (&normalizer)[2]) const {
 #pragma unroll
         for (int s = 0; s < 2; s++) {
             const RowPlace own = row(8 * s + lane() / 4);
@@ -64,7 +65,7 @@ template <typename S> struct Results {
             float *target = reinterpret_cast<float *>(launch.out) + own.out(launch, block) + 2 * (lane() % 4);
 #pragma unroll
             for (int group = 0; group < GROUPS; group++) {
-                const float2 pair = values(closed[s], s, group);
+                const float2 pair = values(normalizer[s], s, group);
                 if (8 * group < room)
                     target[8 * group] = pair.x;
                 if (8 * group + 1 < room)
@@ -109,13 +110,13 @@ template <typename S> struct Results {
         }
     }
 
-    __device__ void store_halves(const ClosedRow (&closed)[2], OutPiece &piece) const {
+    __device__ void store_halves(const RowNormalizer (&normalizer)[2], OutPiece &piece) const {
         const int chunk = lane() % 8;
 #pragma unroll
         for (int first_channel = 0; first_channel < S::V_DIM; first_channel += PIECE) {
             wait_for_stored_boxes();
             turn(piece, first_channel, [&](int s, int group) {
-                const float2 pair = values(closed[s], s, group);
+                const float2 pair = values(normalizer[s], s, group);
                 return launch.out_type == VEA_FLOATS_F16 ? to_f16x2(pair.x, pair.y)
                                                          : to_bf16x2(pair.x, pair.y);
             });
@@ -138,45 +139,46 @@ template <typename S> struct Results {
         }
     }
 
-    __device__ ClosedRow close(int s, float d, float m) const {
+    __device__ RowNormalizer normalizer_of(int s, float d, float m) const {
         const RowPlace own = row(8 * s + lane() / 4);
         const vea_sequence &sequence = job.place.sequence;
         const bool stores = lane() % 4 < 2;
         if (own.row >= block.rows) { // a row that is not written may as well count as one that sees a key
             const bool is_written = own.row < block.written_rows;
-            return is_written ? ClosedRow::padded(launch, own.flat_row(launch, block), stores)
-                              : ClosedRow{0, 1, true};
+            return is_written ? RowNormalizer::padded(launch, own.flat_row(launch, block), stores)
+                              : RowNormalizer{0, 1, true};
         }
         const vea_span band = own.band(block, sequence.keys);
         const int head = block.head + own.head, at = block.first_row + own.row;
         const bool has_key =
             launch.tile_map.kinds ? has_visible_key(launch, sequence, head, at) : band.from < band.to;
-        const ClosedRow closed =
-            ClosedRow::of(launch, head, own.flat_row(launch, block), has_key, d, m, job.v_scale[0], stores);
+        const RowNormalizer normalizer = RowNormalizer::of(launch, head, own.flat_row(launch, block), has_key,
+                                                           d, m, job.v_scale[0], stores);
         if (stores)
             Recorder<S::BUILD>{launch, sequence.batch, head, 0}.reciprocal(sequence.first_row + at,
-                                                                           closed.reciprocal);
-        return closed;
+                                                                           normalizer.reciprocal);
+        return normalizer;
     }
 
     // `d` and `m` are those of the row that the lane keeps.
     __device__ void store(float d, float m, Pieces &pieces) const {
         if (launch.splits > 1)
             return store_part(d, m);
-        const ClosedRow mine = block.closes_plainly ? ClosedRow{rcp(d), 1, true} : close(lane() % 2, d, m);
+        const RowNormalizer mine =
+            block.only_divides ? RowNormalizer{rcp(d), 1, true} : normalizer_of(lane() % 2, d, m);
         const uint32_t seeing = __ballot_sync(ALL_LANES, mine.has_visible_key);
         const float scaled = __fmul_rn(mine.reciprocal, v_unit),
                     reciprocal[] = {Rows::of_row(scaled, 0), Rows::of_row(scaled, 1)};
         if (uniform(block.has_plain_output) && seeing == ALL_LANES)
             return launch.out_type == VEA_FLOATS_F16 ? store_plainly<true>(reciprocal, pieces)
                                                      : store_plainly<false>(reciprocal, pieces);
-        const ClosedRow closed[] = {
+        const RowNormalizer normalizer[] = {
             {reciprocal[0], Rows::of_row(mine.keys_share, 0), (seeing >> (lane() & ~1) & 1) != 0},
             {reciprocal[1], Rows::of_row(mine.keys_share, 1), (seeing >> (lane() | 1) & 1) != 0}};
         if (launch.out_type == VEA_FLOATS_F32)
-            store_floats(closed);
+            store_floats(normalizer);
         else
-            store_halves(closed, pieces[0]);
+            store_halves(normalizer, pieces[0]);
     }
 };
 

@@ -1,15 +1,15 @@
-#include "quantize/gpu_flow.h"
+#include "quantize/gpu_fused.h"
 
 #include <stdlib.h>
 
 #include "cpu/tasks.h"
 #include "fail.h"
 
-VEA_EMBEDDED_IMAGE(flow);
+VEA_EMBEDDED_IMAGE(fused);
 
 enum { STARTING_THREADS = 256 }; /* an SM that has such a block has no room for the quantizer's */
 
-/* In items: how far a stage runs ahead of the next, so that no crew waits. */
+/* In items: how far a stage runs ahead of the next, so that no pipeline waits. */
 enum { SURVEY_LEAD = 200, SUMMARY_LEAD = 100 };
 
 static int64_t bytes_of_summaries(const vea_mask *mask) {
@@ -17,16 +17,16 @@ static int64_t bytes_of_summaries(const vea_mask *mask) {
 }
 
 /* After the summaries come the heads' counts, and then the tickets. */
-int64_t vea_flow_bytes(const vea_mask *mask) {
+int64_t vea_fused_bytes(const vea_mask *mask) {
     return bytes_of_summaries(mask) +
            ((int64_t)mask->batch * mask->kv_heads + 1) * VEA_COUNT_WORDS * (int64_t)sizeof(uint32_t);
 }
 
-static bool can_flow(const vea_launch *launch, const vea_quantize_job *job) {
+static bool can_fuse(const vea_launch *launch, const vea_quantize_job *job) {
     const bool takes_k = job->code_type == 0 && launch->k_scale.span == VEA_QUANTIZE_ROWS &&
                          job->k_clip >= 1 &&
                          (!launch->q_recipe.factors ||
-                          (launch->k_scale.ways > 1 && job->channels <= VEA_FLOW_CHANGED_CHANNELS));
+                          (launch->k_scale.ways > 1 && job->channels <= VEA_FUSED_CHANGED_CHANNELS));
     return !job->smooth_v && launch->padded_keys % VEA_QUANTIZE_ROWS == 0 && (job->keeps_qk || takes_k);
 }
 
@@ -50,8 +50,8 @@ static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *j
     return multiprocessors * 2 / (launch->q_recipe.factors ? 5 : 6);
 }
 
-vea_status vea_choose_flow(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
-                           bool is_followed, int32_t *taken) {
+vea_status vea_choose_fused(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
+                            bool is_followed, int32_t *taken) {
     const char *asked = getenv("VEA_QUANTIZER_SMS");
     long count = fastest_count(launch, job, multiprocessors, is_followed);
     if (asked && *asked) {
@@ -61,7 +61,7 @@ vea_status vea_choose_flow(const vea_launch *launch, const vea_quantize_job *job
             return vea_fail(VEA_INVALID, "VEA_QUANTIZER_SMS must be a whole number from 0 to %d",
                             multiprocessors);
     }
-    *taken = can_flow(launch, job) ? (int32_t)count : 0;
+    *taken = can_fuse(launch, job) ? (int32_t)count : 0;
     return VEA_OK;
 }
 
@@ -70,63 +70,63 @@ static vea_status map_keys(int32_t gpu, const vea_launch *launch, const vea_quan
     vea_boxed_tensor tensor = vea_box_floats(
         is_v ? &job->v : &job->k,
         (int64_t[]){is_v ? launch->v_dim : launch->head_dim, launch->kv_len, launch->kv_heads, launch->batch},
-        (int32_t[]){is_v ? VEA_FLOW_PANEL_CHANNELS : job->channels, VEA_QUANTIZE_ROWS, 1});
+        (int32_t[]){is_v ? VEA_FUSED_BOX_CHANNELS : job->channels, VEA_QUANTIZE_ROWS, 1});
     tensor.unswizzled = !is_v;
     return vea_gpu_tensor_map(gpu, &tensor, map);
 }
 
-static void plan_flow(const vea_launch *launch, const vea_quantize_job *job, vea_flow *flow) {
+static void plan_fused(const vea_launch *launch, const vea_quantize_job *job, vea_fused_job *fused) {
     const int32_t tensors = job->keeps_qk ? 1 : 2;
-    flow->items[2] = launch->padded_keys / VEA_QUANTIZE_ROWS;
-    flow->progress.goal = (uint32_t)flow->items[2];
+    fused->items[2] = launch->padded_keys / VEA_QUANTIZE_ROWS;
+    fused->progress.goal = (uint32_t)fused->items[2];
     if (job->one_pass)
         return;
-    flow->items[0] = tensors * job->chunks;
-    flow->items[1] = launch->mask.sequences / launch->batch;
-    const int32_t items = flow->items[0] + flow->items[1] + flow->items[2];
-    flow->progress.goal = (uint32_t)items;
-    flow->lags[1] = (int32_t)vea_pieces(SURVEY_LEAD, items);
-    flow->lags[2] = flow->lags[1] + (int32_t)vea_pieces(SUMMARY_LEAD, items);
+    fused->items[0] = tensors * job->chunks;
+    fused->items[1] = launch->mask.sequences / launch->batch;
+    const int32_t items = fused->items[0] + fused->items[1] + fused->items[2];
+    fused->progress.goal = (uint32_t)items;
+    fused->lags[1] = (int32_t)vea_pieces(SURVEY_LEAD, items);
+    fused->lags[2] = fused->lags[1] + (int32_t)vea_pieces(SUMMARY_LEAD, items);
 }
 
-vea_status vea_launch_flow(vea_kernel_call call, void *memory, vea_quantize_job *job,
-                           vea_progress *progress) {
-    static const char *const entries[][3] = {{"vea_flow_f16_8", "vea_flow_f16_16", "vea_flow_f16_32"},
-                                             {"vea_flow_bf16_8", "vea_flow_bf16_16", "vea_flow_bf16_32"}};
+vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job *job,
+                            vea_progress *progress) {
+    static const char *const entries[][3] = {{"vea_fused_f16_8", "vea_fused_f16_16", "vea_fused_f16_32"},
+                                             {"vea_fused_bf16_8", "vea_fused_bf16_16", "vea_fused_bf16_32"}};
     const vea_launch *launch = call.arguments[0];
-    vea_flow flow = {.heads = launch->batch * launch->kv_heads};
+    vea_fused_job fused = {.heads = launch->batch * launch->kv_heads};
     job->summaries = memory;
-    flow.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
-    flow.tickets = vea_count_of(&flow.progress, flow.heads);
-    plan_flow(launch, job, &flow);
+    fused.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
+    fused.tickets = vea_count_of(&fused.progress, fused.heads);
+    plan_fused(launch, job, &fused);
     if (!job->keeps_qk)
-        VEA_TRY(map_keys(call.gpu, launch, job, false, &flow.k));
-    VEA_TRY(map_keys(call.gpu, launch, job, true, &flow.v));
+        VEA_TRY(map_keys(call.gpu, launch, job, false, &fused.k));
+    VEA_TRY(map_keys(call.gpu, launch, job, true, &fused.v));
 
     const int32_t heads_threads = job->one_pass ? job->channels : 1,
                   heads_a_block = STARTING_THREADS / heads_threads;
-    call.image = &flow_image;
-    call.arguments[2] = &flow;
+    call.image = &fused_image;
+    call.arguments[2] = &fused;
     VEA_TRY(vea_gpu_launch(&(vea_kernel_call){
         .image = call.image,
-        .entry = "vea_start_flow",
+        .entry = "vea_start_fused",
         .gpu = call.gpu,
         .stream = call.stream,
         .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads_a_block)},
         .block = {heads_threads, heads_a_block},
-        .arguments = {launch, job, &flow}}));
+        .arguments = {launch, job, &fused}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];
-    call.block[0] = VEA_FLOW_THREADS;
+    call.block[0] = VEA_FUSED_THREADS;
     call.block[1] = 1;
-    call.shared_bytes = VEA_FLOW_SHARED_BYTES;
+    call.shared_bytes = VEA_FUSED_SHARED_BYTES;
     call.starts_early = true;
     VEA_TRY(vea_gpu_launch(&call));
     if (!progress)
         return VEA_OK;
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(call.gpu, &architecture, &multiprocessors));
-    progress->counts = flow.progress.counts;
-    progress->goal = flow.progress.goal;
+    progress->counts = fused.progress.counts;
+    progress->goal = fused.progress.goal;
     progress->overlaps = call.grid[0] < multiprocessors;
     return VEA_OK;
 }

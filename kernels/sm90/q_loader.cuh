@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
-#include "sm90/dispatcher.cuh"
+#include "sm90/scheduler.cuh"
 
 namespace vea::hopper {
 
@@ -12,7 +12,7 @@ __device__ __forceinline__ void fetch_float(float &target, const float *source) 
 }
 
 template <typename S>
-__device__ __forceinline__ void gather_v_scales(typename Shared<S>::Job &job, const vea_launch &launch) {
+__device__ __forceinline__ void load_v_scales(typename Shared<S>::Job &job, const vea_launch &launch) {
     const int64_t first =
         int64_t{job.place.sequence.index * launch.kv_heads + job.place.kv_head} * launch.v_dim;
 #pragma unroll 2
@@ -28,8 +28,8 @@ __device__ __forceinline__ void gather_v_scales(typename Shared<S>::Job &job, co
 
 // A lane takes the two rows of one quad of each consumer. A group's span and ways are powers of two.
 template <typename S>
-__device__ __forceinline__ void gather_q_scales(typename Shared<S>::Job &job, const vea_launch &launch,
-                                                const hopper_plan &plan) {
+__device__ __forceinline__ void load_q_scales(typename Shared<S>::Job &job, const vea_launch &launch,
+                                              const hopper_plan &plan) {
     const vea_sequence &sequence = job.place.sequence;
     const vea_row_scales &scales = launch.q_scale;
     const int span_bits = __ffs(scales.span) - 1;
@@ -91,21 +91,21 @@ __device__ __forceinline__ void fetch_queries(Shared<S> &shared, Cursor<JOB_SLOT
 }
 
 template <typename S>
-__device__ void gather(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
+__device__ void load_queries(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
     bool first = true;
     follow_jobs(shared, [&](Cursor<JOB_SLOTS> at) {
         auto &job = shared.jobs[at.slot];
         // Where Q must wait for the last job to end, it does so in the L2, and the scales go first.
-        const bool q_waits = !first && (codes_q<S>(launch) ? !S::CODES_APART : S::Q_SLOTS == 1);
+        const bool q_waits = !first && (quantizes_q<S>(launch) ? !S::CODES_APART : S::Q_SLOTS == 1);
         if (!q_waits)
             fetch_queries(shared, at, launch, plan);
         else if (lane() < S::CONSUMERS && job.place.blocks[lane()].rows > 0)
             for_each_q_box<S>(job.place, job.place.blocks[lane()], launch, plan,
                               [](const Box &box, int) { box.prefetch(); });
         shared.quantized[at.slot].wait(at.lap);
-        if (!codes_q<S>(launch))
-            gather_q_scales<S>(job, launch, plan);
-        gather_v_scales<S>(job, launch);
+        if (!quantizes_q<S>(launch))
+            load_q_scales<S>(job, launch, plan);
+        load_v_scales<S>(job, launch);
         asm volatile("cp.async.wait_all;" ::: "memory");
         shared.job_ring.full[at.slot].arrive();
         if (q_waits)

@@ -1,0 +1,51 @@
+// What a consumer thread holds of its block of 64 rows: the running softmax and totals of two of them.
+#pragma once
+
+#include <type_traits>
+
+#include "sm90/softmax.cuh"
+
+namespace vea::hopper {
+
+template <typename S> using Score = std::conditional_t<S::WIDE, float, int>;
+
+// The place in its block of the thread's row s, which is 0 or 1.
+__device__ __forceinline__ int own_row(int s) {
+    return first_row_of(fresh_thread()) + 8 * s;
+}
+
+template <typename S> struct Block {
+    Shared<S> &shared;
+    const vea_launch &launch;
+    const hopper_plan &plan;
+    const int consumer, job_slot;
+    const int q_slot = quantizes_q<S>(launch) ? 2 * S::CODES_APART : S::Q_SLOTS > 1 ? job_slot : 0;
+
+    Rows rows;
+    float ro[S::V_DIM / 2]; // indexed as Scores, with channels for columns
+
+    __device__ const typename Shared<S>::Job &job() const {
+        return shared.jobs[job_slot];
+    }
+
+    __device__ const BlockPlace &place() const {
+        return job().place.blocks[consumer];
+    }
+
+    __device__ RowPlace row(int s) const {
+        return {plan, own_row(s)};
+    }
+
+    __device__ void stamp(int slot, Stamp which) const {
+        if (S::BUILD != Build::PLAIN && fresh_thread() % 128 == 0)
+            shared.stamps[slot][consumer][which] = clock64();
+    }
+
+    // The thread is done with a stage's K and V.
+    __device__ void release(int slot) const {
+        stamp(slot, END_STAMP);
+        shared.stage_ring.empty[slot].arrive();
+    }
+};
+
+} // namespace vea::hopper

@@ -1,0 +1,177 @@
+// Takes a block through its tiles: QK, the softmax and PV in turn. The overlap comes from the other
+// consumers, which keep the tensor cores busy while this one does its softmax.
+#pragma once
+
+#include "sm90/masking.cuh"
+#include "sm90/pv.cuh"
+#include "sm90/qk.cuh"
+
+namespace vea::hopper {
+
+// With long rows of Q the consumers go one at a time, in a ring. Left alone they fall into step, and then the
+// tensor cores idle while all of them crowd the ALUs.
+template <typename S> struct Turn {
+    int consumer;
+
+    __device__ void take() const {
+        if (S::TAKES_TURNS)
+            asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
+    }
+
+    __device__ void pass() const {
+        if (S::TAKES_TURNS)
+            asm volatile("bar.arrive %0, 256;" ::"r"(consumer == S::CONSUMERS - 1 ? 1 : 2 + consumer)
+                         : "memory");
+    }
+};
+
+// The softmax: from scores to P.
+template <bool Masked, typename S>
+__device__ void weigh(Block<S> &block, Scores<Score<S>> &scores, const float (&slope)[2],
+                      const uint32_t (&visible)[2], Codes &p) {
+    if constexpr (S::WIDE) {
+        if (Masked)
+            hide(scores, visible);
+        // A slope of 0 would make NaN of a hidden key.
+        weigh_floats(scores, {higher(slope[0], 0x1p-149f), higher(slope[1], 0x1p-149f)}, block.rows, p);
+    } else {
+        weigh_integers<Masked>(scores, slope, visible, block.rows, p);
+    }
+}
+
+// The usual tile, whose keys are all visible and have no bias.
+template <typename S> __device__ void add_full_tile(Block<S> &block, Cursor<S::STAGES> at) {
+    const Turn<S> turn{block.consumer};
+    Scores<Score<S>> scores;
+    Codes p;
+    float slope[2];
+    block.shared.stage_ring.wait_full(at);
+    find_scores(block, scores, slope, at.slot, [] {});
+    if (!S::TURNS_AT_PV)
+        turn.take();
+    pin(scores);
+    block.stamp(at.slot, SOFTMAX_STAMP);
+    weigh<false>(block, scores, slope, {}, p);
+    pin(p);
+    S::TURNS_AT_PV ? turn.take() : turn.pass();
+    add_values<true>(block, p, at.slot, [&] {
+        if (S::TURNS_AT_PV)
+            turn.pass();
+    });
+}
+
+// The narrowest head has the registers to start a tile's QK before it adds the last tile's PV.
+template <typename S>
+__device__ void add_full_tiles_ahead(Block<S> &block, Cursor<S::STAGES> &at, int &step, int end) {
+    Scores<Score<S>> scores;
+    Codes p;
+    float slope[2], pv[PIECE / 2 + 4];
+    const auto find_weights = [&] {
+        block.stamp(at.slot, SOFTMAX_STAMP);
+        weigh<false>(block, scores, slope, {}, p);
+        pin(p);
+    };
+    block.shared.stage_ring.wait_full(at);
+    find_scores(block, scores, slope, at.slot, [] {});
+    for (; step < end - 1; step++) {
+        find_weights();
+        const int slot = at.slot;
+        const float2 kept = kept_shares(block, slot);
+        block.stamp(slot, PV_STAMP);
+        at.advance();
+        block.shared.stage_ring.wait_full(at);
+        wgmma_begin();
+        start_piece(block, pv, p, slot, 0);
+        find_scores(block, scores, slope, at.slot, [&] {
+            wgmma_wait<1>(pv);
+            add_piece(block, pv, kept, slot, 0);
+            block.release(slot);
+        });
+    }
+    find_weights();
+    add_values<true>(block, p, at.slot, [] {});
+    step++, at.advance();
+}
+
+// A tile that may be skipped, masked, capped or biased, as the loader says.
+template <typename S> __device__ void add_any_tile(Block<S> &block, Cursor<S::STAGES> at) {
+    const Turn<S> turn{block.consumer};
+    block.shared.stage_ring.wait_full(at);
+    const uint32_t kinds = uniform(block.shared.steps[at.slot].kinds);
+    const int kind = Step::kind(kinds, block.consumer);
+    const bool in_turns = kinds & Step::IN_TURNS;
+    if (kind == VEA_SKIPPED_TILE) {
+        if (S::K_SLOTS == 1)
+            block.shared.k_free.arrive();
+        if (in_turns) {
+            turn.take();
+            turn.pass();
+        }
+        block.shared.stage_ring.empty[at.slot].arrive();
+        return;
+    }
+
+    const bool transforms = kind == VEA_BIASED_TILE || transforms_all(block.launch, block.plan);
+    Scores<Score<S>> scores;
+    Codes p;
+    float slope[2];
+    uint32_t visible[2] = {~0u, ~0u};
+    if (kind == VEA_BIASED_TILE)
+        prefetch_bias(block, block.shared.steps[at.slot].tile);
+    find_scores(block, scores, slope, at.slot, [&] {
+        if (kind != VEA_FULL_TILE || block.launch.key_offset)
+            find_visible_keys(block, visible, block.shared.steps[at.slot].tile);
+    });
+    if constexpr (S::CAPTURES)
+        record_scores(block, scores, visible, at.slot);
+    const auto in_turn = [&](auto &values, auto work) {
+        if (in_turns)
+            turn.take();
+        pin(values);
+        block.stamp(at.slot, SOFTMAX_STAMP);
+        work();
+        pin(p);
+        if (in_turns)
+            turn.pass();
+    };
+    if (transforms) {
+        Scores<float> x;
+        park_totals<true>(block);
+#pragma unroll
+        for (int i = 0; i < 2 * LANE_KEYS; i++)
+            x[i] = __fmul_rn(static_cast<float>(scores[i]), slope[i / 2 % 2]);
+        transform(block, x, visible, kind == VEA_BIASED_TILE, at.slot);
+        if (kind != VEA_FULL_TILE)
+            hide(x, visible);
+        in_turn(x, [&] { weigh_floats(x, {1, 1}, block.rows, p); });
+        park_totals<false>(block);
+    } else if (kind == VEA_FULL_TILE) {
+        in_turn(scores, [&] { weigh<false>(block, scores, slope, visible, p); });
+    } else {
+        in_turn(scores, [&] { weigh<true>(block, scores, slope, visible, p); });
+    }
+    add_values<false>(block, p, at.slot, [] {});
+}
+
+// The block's run of full tiles gets a loop of its own, which need not look at each tile's kind.
+template <typename S> __device__ void add_tiles(Block<S> &block, Cursor<S::STAGES> &at) {
+    const auto &all = block.job().place;
+    const bool has_run = !S::CAPTURES && !transforms_all(block.launch, block.plan) &&
+                         block.place().full.from < block.place().full.to;
+    const int run_from = uniform(has_run ? block.place().full.from - all.tiles.from : -1);
+    for (int step = 0; step < uniform(all.steps);) {
+        if (step == run_from) {
+            const int end = uniform(block.place().full.to - all.tiles.from);
+            if constexpr (S::RUNS_AHEAD)
+                add_full_tiles_ahead(block, at, step, end);
+            else
+                for (; step < end; step++, at.advance())
+                    add_full_tile(block, at);
+        } else {
+            add_any_tile(block, at);
+            step++, at.advance();
+        }
+    }
+}
+
+} // namespace vea::hopper

@@ -1,0 +1,47 @@
+// A tile's first stage: the scores Q K^T, and the slopes that turn them into P's codes.
+#pragma once
+
+#include "sm90/block.cuh"
+
+namespace vea::hopper {
+
+template <Input In, typename S>
+__device__ void start_scores(const Block<S> &block, Scores<Score<S>> &scores, int slot) {
+    // Or the compiler keeps the 16 descriptors of the widest Q for the whole kernel.
+    const int own = S::ROW_BYTES == 512 ? uniform(unhoisted(block.consumer)) : block.consumer;
+    wgmma_begin();
+#pragma unroll
+    for (int byte = 0; byte < S::ROW_BYTES; byte += 32) {
+        const int subtile = byte / S::WIDTH, within = byte % S::WIDTH;
+        wgmma<In>(scores, block.shared.q[own][block.q_slot][subtile].operand(0, within),
+                  block.shared.k[S::K_SLOTS > 1 ? slot : 0][subtile].operand(0, within), byte == 0);
+    }
+    wgmma_commit();
+}
+
+// `meanwhile` runs while the tensor cores do.
+template <typename Work, typename S>
+__device__ void find_scores(const Block<S> &block, Scores<Score<S>> &scores, float (&slope)[2], int slot,
+                            Work meanwhile) {
+    block.stamp(slot, QK_STAMP);
+    const auto multiply = [&](auto input) {
+        start_scores<decltype(input)::value>(block, scores, slot);
+        meanwhile();
+        const uint32_t thread = fresh_thread();
+        const float k_scale = block.shared.steps[slot].k_scale[S::WIDE ? 0 : thread % 4];
+        const float2 of_rows = block.job().q_scale[block.consumer][thread % 128 / 4];
+        slope[0] = __fmul_rn(of_rows.x, k_scale);
+        slope[1] = __fmul_rn(of_rows.y, k_scale);
+        wgmma_wait(scores);
+    };
+    if constexpr (!S::WIDE)
+        multiply(std::integral_constant<Input, Input::INT8>{});
+    else if (block.launch.wide_k.type == VEA_FLOATS_BF16)
+        multiply(std::integral_constant<Input, Input::BF16>{});
+    else
+        multiply(std::integral_constant<Input, Input::F16>{});
+    if (S::K_SLOTS == 1)
+        block.shared.k_free.arrive();
+}
+
+} // namespace vea::hopper
