@@ -177,3 +177,43 @@ flash3 = functools.partial(whole_call, prepare_flash3)
 flash3_fp8 = functools.partial(whole_call, prepare_flash3_fp8)
 sage = functools.partial(whole_call, prepare_sage)
 cudnn_fp8 = functools.partial(whole_call, prepare_cudnn_fp8)
+
+
+# ---- Decoding from a paged FP8 cache ----
+
+PAGE = 128
+
+
+def paged_e4m3(k: Tensor, v: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+    """The pools of K and V as [page, token, KV head, size], their scales, the table and the lengths."""
+    batch, kv_heads, keys, size = k.shape
+    if not k.is_cuda or keys % PAGE:
+        raise NotImplementedError("it needs a GPU, and whole pages")
+    codes, scales = zip(*(e4m3(x.transpose(1, 2)) for x in (k, v)), strict=True)
+    table = torch.arange(batch * keys // PAGE, dtype=torch.int32, device=k.device).view(batch, -1)
+    pools = [x.view(-1, PAGE, kv_heads, size) for x in codes]
+    return pools, list(scales), table, table.new_full((batch,), keys)
+
+
+def prepare_flash3_paged(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
+    attend = installed("flash_attn_interface").flash_attn_with_kvcache
+    pools, scales, table, lengths = paged_e4m3(k, v)
+    query, q_scale = e4m3(q.transpose(1, 2))
+    names = "q_descale", "k_descale", "v_descale"
+    descales = {name: x.repeat(k.shape[:2]) for name, x in zip(names, [q_scale, *scales], strict=True)}
+    call = functools.partial(attend, query, *pools, cache_seqlens=lengths, page_table=table, **descales)
+    return Prepared(call, lambda out: out.transpose(1, 2))
+
+
+def prepare_xqa(q: Tensor, k: Tensor, v: Tensor) -> Prepared:
+    attend = installed("flashinfer.decode").xqa_batch_decode_with_kv_cache
+    if q.size(2) > 1:
+        raise NotImplementedError("drafts need a mask of its own")
+    pools, (k_scale, v_scale), table, lengths = paged_e4m3(k, v)
+    workspace = q.new_zeros(2**27, dtype=torch.uint8)
+    scales = float(k_scale) * q.size(3) ** -0.5, float(v_scale)
+    call = functools.partial(attend, q[:, :, 0], tuple(pools), workspace, table, lengths, k.size(2), *scales)
+    return Prepared(call, lambda out: out.view(q.shape))
+
+
+PAGED_FP8 = {"FlashAttention-3 FP8": prepare_flash3_paged, "FlashInfer XQA FP8": prepare_xqa}

@@ -30,6 +30,7 @@ extern "C" {
 #include "vea/files.h"
 #include "vea/output.h"
 
+#include "vea/kv_cache.h"
 #include "vea/numerics.h"
 #include "vea/recipe.h"
 #include "vea/user_kernel.h"

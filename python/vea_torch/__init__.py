@@ -7,6 +7,7 @@ import wrapt
 
 from ._core import variants
 from .backends.recipe import Recipe
+from .cache import KVCache
 from .checking import Check, check
 from .dispatch.auto import report as auto_report
 from .dispatch.counts import SwapReport
@@ -20,6 +21,7 @@ from .swap.swapping import swap
 
 __all__ = [
     "Check",
+    "KVCache",
     "KeptKV",
     "Quantizer",
     "Recipe",

@@ -104,6 +104,11 @@ def wrap_causal_bias(wrap: Callable[[Callable[..., Tensor]], Callable[..., Tenso
 # ---- Teaching Dynamo ----
 
 
+def mark_static_address(tensor: Tensor) -> None:
+    """Lets the compiler's CUDA graphs change the tensor in place. It does not load the compiler."""
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+
+
 def trace_instead(function: Any, replacement: Any, when: Callable[[], bool]) -> None:
     """Where Dynamo meets a function of PyTorch's while `when()` holds, it traces the replacement."""
     from torch._dynamo.variables import TorchInGraphFunctionVariable, UserFunctionVariable

@@ -91,3 +91,8 @@ def test_overhead_py_runs_each_workload(run):
     pytest.importorskip("diffusers")
     text = run("overhead.py", "--dry-run", "--variants", "auto", "hopper")
     assert text.count("x PyTorch's") == 11 and text.count(" ms  auto ") == 6 and text.count(" ms  vea ") == 4
+
+
+def test_the_decoding_benchmark_checks_and_times_each_width(run):
+    printed = run("decode.py", "--dry-run", "--seconds", "0.001")
+    assert all(printed.count(f"vea, {bits} bits") == 2 for bits in (4, 8, 16))

@@ -134,3 +134,10 @@ def test_trace_with_site():
 
     torch.compile(Stack(nn.ReLU(), Caller()), backend="eager", fullgraph=True)(X)
     assert sites == ["layers.1"]
+
+
+def test_mark_static_address():
+    ours, theirs = torch.ones(1), torch.ones(1)
+    _pytorch.mark_static_address(ours)
+    torch._dynamo.mark_static_address(theirs, guard=False)
+    assert vars(ours) == vars(theirs) != {}

@@ -1,0 +1,30 @@
+/* From a caller's cache to the form that the kernels and the model read. */
+#ifndef VEA_KV_CACHE_LAYOUT_H
+#define VEA_KV_CACHE_LAYOUT_H
+
+#include "kv_cache/pack.h"
+#include "vea.h"
+
+#include "decode/ledger.h"
+
+enum { VEA_KV_LONGEST = 1 << 28 }; /* leaves room in 32 bits for a window and for new tokens */
+
+/* Checks all that the host can see. */
+vea_status vea_kv_open(const vea_kv_cache *cache, vea_kv_books *books);
+
+/* The most pages that a sequence holds at once. */
+int32_t vea_kv_most_pages(const vea_kv_pages *pages);
+
+/* Hands out aligned pieces of a buffer, or with none only counts their bytes. */
+typedef struct vea_carver {
+    char *memory;
+    size_t used;
+} vea_carver;
+
+static inline void *vea_carve(vea_carver *carver, size_t count, size_t size) {
+    const size_t at = carver->used;
+    carver->used += (count * size + 255) / 256 * 256;
+    return carver->memory ? carver->memory + at : NULL;
+}
+
+#endif

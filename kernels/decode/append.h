@@ -1,0 +1,153 @@
+/* Appending: finding pages for the new tokens, and then storing them. Both C and CUDA read this file. */
+#ifndef VEA_KERNELS_DECODE_APPEND_H
+#define VEA_KERNELS_DECODE_APPEND_H
+
+#include "decode/step.h"
+
+/* The first page that an append writes to. */
+VEA_TEAM int32_t vea_kv_first_written(const vea_kv_pages *pages, vea_kv_growth growth) {
+    return vea_max(growth.from / VEA_PAGE, vea_kv_first_kept(pages, growth.to));
+}
+
+/* Whether a caller's table lists every page that an append writes to, and the copies that it needs. */
+VEA_TEAM bool vea_kv_is_listed(const vea_kv_pages *pages, int32_t sequence, vea_kv_growth growth) {
+    const int32_t end = growth.to > growth.from ? vea_kv_pages_of(growth.to) : 0;
+    for (int32_t index = vea_kv_first_written(pages, growth); index < end; index++) {
+        const int32_t page = vea_kv_page_at(pages, sequence, index);
+        const bool has_copy = index >= end - 2 || index * VEA_PAGE < growth.from;
+        if ((has_copy ? vea_kv_copy_of(pages, page) : page) == VEA_NO_PAGE)
+            return false;
+    }
+    return true;
+}
+
+/* Those that it takes, less those that its window frees. */
+VEA_TEAM int32_t vea_kv_pages_needed(const vea_kv_books *books, int32_t sequence, vea_kv_growth growth) {
+    const int32_t held = vea_kv_pages_of(growth.from), first = vea_kv_first_kept(&books->pages, growth.to);
+    int32_t needed = vea_kv_pages_of(growth.to) - vea_max(held, first);
+    for (int32_t index = first ? books->ledger.accounts[sequence].first_page : 0;
+         index < vea_min(first, held); index++)
+        needed -= vea_kv_is_sole_owner(books, sequence, index);
+    return needed;
+}
+
+/* When the pool runs short, the first sequences get what there is. */
+VEA_TEAM void vea_kv_ration(const vea_kv_step_job *job) {
+    const vea_kv_pages *pages = &job->books.pages;
+    int32_t left = pages->page_count - job->books.ledger.totals->used;
+    for (int32_t b = 0; b < pages->batch; b++)
+        left -= vea_min(job->growth[b].pages_needed, 0);
+    for (int32_t b = 0; b < pages->batch; b++) {
+        if (job->growth[b].pages_needed > left) {
+            job->growth[b].to = VEA_KV_REFUSED;
+            vea_kv_refuse(&job->books, b, VEA_KV_POOL_FULL);
+        } else {
+            left -= vea_max(job->growth[b].pages_needed, 0);
+        }
+    }
+}
+
+VEA_TEAM void vea_kv_hand_out_pages(const vea_kv_step_job *job) {
+    const vea_kv_books *books = &job->books;
+    const vea_kv_pages *pages = &books->pages;
+    const vea_kv_totals *totals = books->ledger.totals;
+    VEA_ONCE {
+        if (totals->used + totals->needed > pages->page_count)
+            vea_kv_ration(job);
+    }
+    VEA_BARRIER();
+    VEA_EACH(b, pages->batch) {
+        vea_kv_growth *growth = &job->growth[b];
+        vea_kv_account *account = &books->ledger.accounts[b];
+        if (job->all_or_nothing && totals->refused)
+            growth->to = VEA_KV_REFUSED;
+        for (; account->first_page < vea_kv_first_kept(pages, growth->to); account->first_page++) {
+            if (account->first_page < vea_kv_pages_of(growth->from))
+                vea_kv_release(&books->ledger, *vea_kv_entry(pages, b, account->first_page));
+            *vea_kv_entry(pages, b, account->first_page) = VEA_NO_PAGE;
+        }
+    }
+    VEA_BARRIER();
+    VEA_EACH(b, pages->batch) {
+        vea_kv_account *account = &books->ledger.accounts[b];
+        const int32_t end = vea_kv_pages_of(job->growth[b].to);
+        for (int32_t index = vea_max(vea_kv_pages_of(job->growth[b].from), account->first_page); index < end;
+             index++)
+            vea_kv_give_copy(books, b, index, vea_kv_take(books, b, index));
+        account->first_copy = vea_max(vea_max(account->first_copy, end - 2), account->first_page);
+    }
+}
+
+/* One team fills `growth`, and the table. Up to 64 new tokens, it changes nothing that attention reads. */
+VEA_TEAM void vea_kv_plan_append(const vea_kv_step_job *job) {
+    const vea_kv_pages *pages = &job->books.pages;
+    vea_kv_totals *totals = job->books.ledger.totals;
+    VEA_ONCE {
+        if (totals)
+            totals->needed = totals->refused = 0;
+    }
+    VEA_BARRIER();
+    VEA_EACH(b, pages->batch) {
+        const int32_t length = pages->lengths[b], tokens = vea_kv_tokens_of(job, b);
+        vea_kv_cause cause = vea_kv_check_step(job, length, tokens);
+        vea_kv_growth growth = {length, cause ? VEA_KV_REFUSED : length + tokens, 0};
+        if (!cause && totals)
+            growth.pages_needed = vea_kv_pages_needed(&job->books, b, growth);
+        else if (!cause && !vea_kv_is_listed(pages, b, growth))
+            cause = VEA_KV_BAD_TABLE, growth.to = VEA_KV_REFUSED;
+        if (growth.pages_needed)
+            VEA_FETCH_ADD(&totals->needed, growth.pages_needed);
+        if (cause && totals)
+            totals->refused = 1;
+        if (cause)
+            vea_kv_note(pages, b, cause);
+        job->growth[b] = growth;
+    }
+    VEA_BARRIER();
+    if (totals)
+        vea_kv_hand_out_pages(job);
+}
+
+VEA_TEAM vea_kv_source vea_kv_growing_page(const vea_kv_step_job *job, int32_t side, int32_t sequence,
+                                           int32_t head, int32_t index, int32_t from) {
+    const vea_kv_pages *pages = &job->books.pages;
+    const vea_floats *fresh = &job->fresh[side];
+    const int32_t page = vea_kv_page_at(pages, sequence, index), start = index * VEA_PAGE;
+    vea_kv_source source = vea_kv_stored(pages, side, page, vea_kv_copy_of(pages, page), head, index);
+    source.stored = vea_max(from - start, 0);
+    source.fresh = vea_kv_row_of(fresh, sequence, head, vea_max(start - from, 0));
+    source.fresh_stride = fresh->stride[2] * vea_kv_type_bytes(pages->type);
+    return source;
+}
+
+/* Each team codes one page that the new tokens fill. The first of a head's teams then writes the exact
+ * copies, one of which may replace the one that it has just read. */
+VEA_TEAM void vea_kv_store_tokens(const vea_kv_step_job *job, int32_t team) {
+    const vea_kv_pages *pages = &job->books.pages;
+    const int32_t unit = team / job->store_teams, nth = team % job->store_teams;
+    const int32_t sequence = unit / pages->kv_heads, head = unit % pages->kv_heads;
+    const vea_kv_growth growth = job->growth[sequence];
+    if (growth.to <= vea_max(growth.from, 0))
+        return;
+    const int32_t first = vea_kv_first_written(pages, growth), end = vea_kv_pages_of(growth.to);
+    for (int32_t side = 0; side < 2 && first + nth < growth.to / VEA_PAGE; side++) {
+        const vea_kv_source source = vea_kv_growing_page(job, side, sequence, head, first + nth, growth.from);
+        vea_kv_pack(&source, source.side, (char *)source.page);
+    }
+    if (nth > 0)
+        return;
+    VEA_BARRIER();
+    for (int32_t index = vea_max(first, end - 2); index < end; index++) {
+        const vea_kv_source k = vea_kv_growing_page(job, 0, sequence, head, index, growth.from),
+                            v = vea_kv_growing_page(job, 1, sequence, head, index, growth.from);
+        const int32_t to = vea_min(growth.to - index * VEA_PAGE, VEA_PAGE);
+        vea_kv_write_rows(&k, k.stored, to, (char *)k.copy);
+        vea_kv_write_rows(&v, v.stored, to, (char *)v.copy);
+    }
+    VEA_ONCE {
+        if (head == 0)
+            pages->lengths[sequence] = growth.to;
+    }
+}
+
+#endif

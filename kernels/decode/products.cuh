@@ -1,0 +1,168 @@
+// A few rows times blocks of K or V: y[outer] = the sum of x[inner] * block[inner][outer].
+//
+// x is Q for K, and the weights for V. The four lanes of a quad hold one row of each tile of 8 rows. An mma
+// has 16 rows, so it takes x in a high and a low half, and x keeps 16 bits.
+//
+// `x(tile, inner block, i)` gives a lane's inputs, and `emit(tile, outer block, i, y)` takes its results.
+#pragma once
+
+#include "decode/blocks.cuh"
+
+namespace vea::decode {
+
+// Codes, on the integer tensor cores, whose sums are exact. x takes on the steps and is rounded to integers,
+// and the centres add one number to all of a row's results.
+template <typename Shape, int Tiles, int Bits, int Depth, typename X, typename Emit>
+__device__ __forceinline__ void multiply_codes(const vea_kv_side &side, const char *page, X x, Emit emit) {
+    constexpr float LARGEST = 32512;           // 127 * 256, with room for rcp's error
+    constexpr float ROUNDER = 0x1.8p23f + 128; // leaves an integer whose low byte, less 128, is the low half
+    uint4 halves[Tiles][Shape::INNER];
+    float unit[Tiles], offset[Tiles];
+    uint32_t ranges[Shape::INNER][VEA_RUN];
+#pragma unroll
+    for (int i = 0; i < 2 * Shape::INNER; i++) {
+        const uint4 four = stream(page + 128 * (i / 2) + 32 * (lane() % 4) + 16 * (i % 2),
+                                  !Shape::IS_K || i / 2 < side.blocks);
+        uint32_t *own = &ranges[i / 2][i % 2 * 4];
+        own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
+    }
+    PageBlocks<Shape, Bits, Depth> blocks(side, page);
+#pragma unroll
+    for (int tile = 0; tile < Tiles; tile++) {
+        float scaled[Shape::INNER][VEA_RUN], top = 0x1p-110f, sum = 0;
+#pragma unroll
+        for (int i = 0; i < Shape::INNER * VEA_RUN; i++) {
+            const uint32_t range = ranges[i / VEA_RUN][i % VEA_RUN];
+            const float own = __fmul_rn(x(tile, i / VEA_RUN, i % VEA_RUN), from_bf16x2(range).y);
+            scaled[i / VEA_RUN][i % VEA_RUN] = own;
+            top = fmaxf(top, fabsf(own));
+            sum = __fmaf_rn(own, int16_t(range), sum);
+        }
+        top = quad_max(top);
+        offset[tile] = quad_sum(sum);
+        unit[tile] = __fmul_rn(top, (Bits == 4 ? 0x1p-4f : 1) / LARGEST);
+        const float factor = __fmul_rn(rcp(top), LARGEST);
+#pragma unroll
+        for (int block = 0; block < Shape::INNER; block++) {
+            uint32_t pairs[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                pairs[i] = __byte_perm(__float_as_uint(__fmaf_rn(scaled[block][2 * i], factor, ROUNDER)),
+                                       __float_as_uint(__fmaf_rn(scaled[block][2 * i + 1], factor, ROUNDER)),
+                                       0x5140);
+            halves[tile][block] = {__byte_perm(pairs[0], pairs[1], 0x7632),
+                                   __byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080,
+                                   __byte_perm(pairs[2], pairs[3], 0x7632),
+                                   __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080};
+        }
+    }
+
+    const auto mma = [](int(&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+            "{%0,%1,%2,%3};"
+            : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+    };
+    const auto mma_unsigned = [](int(&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+        asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.u8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+            "{%0,%1,%2,%3};"
+            : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+    };
+#pragma unroll
+    for (int outer = 0; outer < Shape::OUTER; outer++) {
+        int sums[Tiles][4][4] = {}, low_sums[Tiles][4][4] = {}; // the latter of 16-bit codes' low bytes
+#pragma unroll
+        for (int inner = 0; inner < Shape::INNER; inner++) {
+            uint32_t words[Bits];
+            blocks.take(outer * Shape::INNER + inner, words);
+#pragma unroll
+            for (int i = 0; i < 4 * Tiles; i++) {
+                const int run = i / Tiles, tile = i % Tiles;
+                const uint32_t *own = words + run * Bits / 4;
+                const uint4 a = halves[tile][inner];
+                if constexpr (Bits ==
+                              4) { // in the high half of a byte a code has its sign, and 16 times its size
+                    mma(sums[tile][run], a, own[0] & 0xf0f0f0f0, own[0] << 4 & 0xf0f0f0f0);
+                } else if constexpr (Bits == 8) {
+                    mma(sums[tile][run], a, own[0], own[1]);
+                } else {
+                    mma(sums[tile][run], a, __byte_perm(own[0], own[1], 0x7531),
+                        __byte_perm(own[2], own[3], 0x7531));
+                    mma_unsigned(low_sums[tile][run], a, __byte_perm(own[0], own[1], 0x6420),
+                                 __byte_perm(own[2], own[3], 0x6420));
+                }
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < VEA_RUN * Tiles; i++) {
+            const int tile = i / VEA_RUN, run = i % VEA_RUN / 2;
+            const auto whole = [&](const int(&c)[4]) {
+                return __int2float_rn(c[i % 2] * 256 + c[i % 2 + 2]);
+            };
+            float sum = whole(sums[tile][run]);
+            if (Bits == 16)
+                sum = __fmaf_rn(sum, 256, whole(low_sums[tile][run]));
+            emit(tile, outer, i % VEA_RUN, __fmaf_rn(sum, unit[tile], offset[tile]));
+        }
+    }
+}
+
+// 16-bit floats. A power of two first brings x's largest magnitude to [1, 2), which suits f16's range.
+template <typename Shape, int Tiles, typename Blocks, typename X, typename Emit>
+__device__ __forceinline__ void multiply_floats(Blocks &blocks, bool is_f16, X x, Emit emit) {
+    uint32_t high[Tiles][Shape::INNER][4], low[Tiles][Shape::INNER][4];
+    float unit[Tiles];
+#pragma unroll
+    for (int tile = 0; tile < Tiles; tile++) {
+        float top = 0x1p-110f;
+#pragma unroll
+        for (int i = 0; i < Shape::INNER * VEA_RUN; i++)
+            top = fmaxf(top, fabsf(x(tile, i / VEA_RUN, i % VEA_RUN)));
+        unit[tile] = __uint_as_float(__float_as_uint(fminf(quad_max(top), 0x1p126f)) & 0x7f800000);
+        const float factor = __uint_as_float(0x7f000000 - __float_as_uint(unit[tile]));
+#pragma unroll
+        for (int i = 0; i < Shape::INNER * 4; i++) {
+            const float a = __fmul_rn(x(tile, i / 4, i % 4 * 2), factor),
+                        b = __fmul_rn(x(tile, i / 4, i % 4 * 2 + 1), factor);
+            const uint32_t pair = high[tile][i / 4][i % 4] = is_f16 ? to_f16x2(a, b) : to_bf16x2(a, b);
+            const float2 kept = is_f16 ? from_f16x2(pair) : from_bf16x2(pair);
+            const float rest_a = __fsub_rn(a, kept.x), rest_b = __fsub_rn(b, kept.y);
+            low[tile][i / 4][i % 4] = is_f16 ? to_f16x2(rest_a, rest_b) : to_bf16x2(rest_a, rest_b);
+        }
+    }
+#pragma unroll
+    for (int outer = 0; outer < Shape::OUTER; outer++) {
+        float sums[Tiles][4][4] = {};
+#pragma unroll
+        for (int inner = 0; inner < Shape::INNER; inner++) {
+            uint32_t words[16];
+            blocks.take(outer * Shape::INNER + inner, words);
+#define VEA_MMA_BLOCK(type) \
+    _Pragma("unroll") for (int i = 0; i < 8 * Tiles; i++) { \
+        const int pair = i / (4 * Tiles) * 2, run = i / Tiles % 4, tile = i % Tiles; \
+        float(&c)[4] = sums[tile][run]; \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
+                     ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+                     : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+                     : "r"(high[tile][inner][pair]), "r"(low[tile][inner][pair]), \
+                       "r"(high[tile][inner][pair + 1]), "r"(low[tile][inner][pair + 1]), \
+                       "r"(words[4 * run + pair]), "r"(words[4 * run + pair + 1])); \
+    }
+            if (is_f16) {
+                VEA_MMA_BLOCK("f16")
+            } else {
+                VEA_MMA_BLOCK("bf16")
+            }
+#undef VEA_MMA_BLOCK
+        }
+#pragma unroll
+        for (int i = 0; i < VEA_RUN * Tiles; i++) {
+            const float(&c)[4] = sums[i / VEA_RUN][i % VEA_RUN / 2];
+            emit(i / VEA_RUN, outer, i % VEA_RUN,
+                 __fmul_rn(__fadd_rn(c[i % 2], c[i % 2 + 2]), unit[i / VEA_RUN]));
+        }
+    }
+}
+
+} // namespace vea::decode

@@ -1,0 +1,63 @@
+/* One step of a cache: what its kernels and their model are given. Both C and CUDA read this file.
+ *
+ * Attention reads the cache as it was, and the new tokens where the caller has them. So it does not wait for
+ * the append. A second kernel merges its parts, and stores the tokens. */
+#ifndef VEA_KERNELS_DECODE_STEP_H
+#define VEA_KERNELS_DECODE_STEP_H
+
+#include "decode/ledger.h"
+
+enum {
+    VEA_DECODE_WARPS = 4,  /* of a block of the attention kernel */
+    VEA_DECODE_BLOCKS = 2, /* of those on a multiprocessor */
+    VEA_DECODE_ROWS = 8,   /* an mma's 16 rows are their high and low halves */
+    VEA_FINISH_WARPS = 8,
+    VEA_KV_REFUSED = -1
+};
+
+/* A sequence's length before and after an append. `to` may be VEA_KV_REFUSED. */
+typedef struct vea_kv_growth {
+    int32_t from, to, pages_needed;
+} vea_kv_growth;
+
+/* The parts of one KV head's rows, and how many of the queries count. */
+typedef struct vea_kv_span {
+    int32_t first, count, queries;
+} vea_kv_span;
+
+typedef struct vea_kv_step_job {
+    vea_kv_books books;
+    vea_floats q, fresh[2], out; /* `data` is NULL in those that the step lacks */
+    const int32_t *lens;
+    const float *sinks;
+    float *lse;
+
+    vea_kv_growth *growth; /* [batch]. These three are the workspace */
+    vea_kv_span *spans;    /* [batch][KV head] */
+    float *parts;          /* [part][row][part_floats]: the sums, then m and d */
+
+    float slope, cap; /* a logit, to base 2, is slope * score, or cap * tanh(slope * score * ln(2) / 2) */
+    int32_t tokens, group;
+    int32_t rows;                   /* of a KV head: query * group + head */
+    int32_t block_rows, row_blocks; /* a warp takes one block of rows */
+    int32_t workers, splits;        /* a worker is one warp for each block; 0 splits share the work evenly */
+    int32_t part_floats, ways;      /* so many warps merge a row */
+    int32_t merge_teams, store_teams; /* the latter for each sequence and KV head */
+    bool on_tensor_cores;             /* exact tokens, if they have 16 bits and come in whole runs */
+    bool all_or_nothing, plans;
+    int32_t ahead;
+} vea_kv_step_job;
+
+VEA_TEAM int32_t vea_kv_tokens_of(const vea_kv_step_job *job, int32_t sequence) {
+    return job->lens ? job->lens[sequence] : job->tokens;
+}
+
+VEA_TEAM vea_kv_cause vea_kv_check_step(const vea_kv_step_job *job, int32_t length, int32_t tokens) {
+    const int32_t max_tokens = job->books.pages.max_tokens;
+    return tokens < 0 || tokens > job->tokens                   ? VEA_KV_BAD_LENS
+           : length < 0 || length > max_tokens                  ? VEA_KV_BAD_TABLE
+           : job->fresh[0].data && length + tokens > max_tokens ? VEA_KV_TOO_LONG
+                                                                : VEA_KV_FINE;
+}
+
+#endif
