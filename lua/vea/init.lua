@@ -22,6 +22,7 @@ local homes = {
     inputs = "vea.attention.inputs",
     run = "vea.runs.run",
     attention = "vea.runs.run",
+    cache = "vea.cache.cache",
     recipe = "vea.recipes.recipe",
     describe_recipe = "vea.recipes.recipe",
     recipes = "vea.recipes.recipe",

@@ -34,6 +34,15 @@ describe("experiments/", function()
         assert.matches("each variant has the bits of reference", printed)
     end)
 
+    it("sweep_cache_bits.lua shows what each width costs K and V, and names the cheapest", function()
+        local row, printed = sweep("sweep_cache_bits", "--only", "layers.14")
+        local four, eight = row { k_bits = 4, v_bits = 4 }, row { k_bits = 8, v_bits = 8 }
+        assert.near(16, four.k / eight.k, 4)
+        assert.near(16, four.v / eight.v, 4)
+        assert.equal(four.k, row({ k_bits = 4, v_bits = 16 }).k)
+        assert.matches("layers.14: bits = { 8, 8 }", printed, 1, true)
+    end)
+
     it("find_bug.lua locates each planted bug", function()
         for seed = 1, 3 do
             local printed = run("find_bug", "--seed", tostring(seed))

@@ -18,6 +18,10 @@ local function output()
     return vea.zeros(sound.problem().q.shape, { dtype = "bf16" })
 end
 
+local function tokens()
+    return sound.problem().k:slice(2, 0, 5)
+end
+
 local SERIES = { { name = "a", x = { 1, 2 }, y = { 3, 4 } } }
 
 --- A table at the end takes further options, which are found by asking the call for a wrong one.
@@ -43,6 +47,7 @@ local ARGUMENTS = {
     inputs = function() return { fields_of(sound.inputs(), "q k v q_scale k_scale v_scale lse_offset") } end,
     run = function() return { "pipelined", sound.inputs(), { device = "cpu", into = output() } } end,
     attention = function() return { sound.problem(), { device = "cpu", capture = { rows = { 1, 3 } } } } end,
+    cache = function() return { { batch = 1, kv_heads = 1, head_dim = 8, max_tokens = 9, bits = 4 } } end,
     replay = function() return { "run.safetensors", {} } end,
     load_run = function() return { "run.safetensors" } end,
     variants = function() return { sound.problem() } end,
@@ -78,6 +83,10 @@ local ARGUMENTS = {
     ["problem:to"] = function() return { "cpu" } end,
     ["inputs:to"] = function() return { "cpu" } end,
     ["run:save"] = function() return { "new.safetensors" } end,
+    ["cache:append"] = function() return { sound.problem().k, sound.problem().v, { lens = { 3 } } } end,
+    ["cache:attention"] = function() return { sound.problem().q, tokens(), tokens(), { lens = { 3 } } } end,
+    ["cache:crop"] = function() return { { 7 } } end,
+    ["cache:reorder"] = function() return { { 0 } } end,
     ["picture:save"] = function() return { "new.svg" } end,
     ["results:save"] = function() return { "new.json", {} } end,
     ["results:filter"] = function() return { { kind = "a" } } end,
@@ -110,7 +119,7 @@ end
 for _, name in ipairs(members.functions(vea)) do
     add(name, vea[name])
 end
-for _, kind in ipairs { "tensor", "problem", "inputs", "run", "results", "picture" } do
+for _, kind in ipairs { "tensor", "problem", "inputs", "run", "results", "picture", "cache" } do
     local object = sound[kind]()
     for _, name in ipairs(members.functions(object)) do
         add(kind .. ":" .. name, object[name], sound[kind])

@@ -35,6 +35,12 @@ function sound.run()
     return vea.run("reference", sound.inputs(), { device = "cpu", capture = true })
 end
 
+function sound.cache()
+    local problem = sound.problem()
+    local format = { batch = 1, kv_heads = 1, head_dim = 8, max_tokens = 300, bits = 4, dtype = "f32" }
+    return vea.cache(format):append(problem.k, problem.v):append(problem.k, problem.v)
+end
+
 function sound.point(point)
     return { error = tonumber(point.size) }
 end

@@ -24,6 +24,7 @@ local SCHEMA = {
     geometry = FUNCTION,
     run = { type = "function", required = true },
     bench = FUNCTION,
+    obstacle = FUNCTION,
     gpu_support = FUNCTION,
     definition = TABLE,
     analysis = TABLE,

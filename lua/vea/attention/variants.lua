@@ -27,6 +27,7 @@ local C = core.C
 ---@field run? fun(problem: vea.Problem, request: table): table
 ---@field bench? fun(problem: vea.Problem, request: table): table
 ---@field geometry? fun(head_dim: integer, v_dim: integer): table
+---@field obstacle? fun(subject: vea.Patterned): string? what else it does not take, as words after its name
 ---@field gpu_support? fun(index: integer): boolean, string?
 ---@field definition? table data that a saved run keeps, from which the variant can be made again
 ---@field analysis? table hooks for the analyses
@@ -47,6 +48,10 @@ local M = {}
 
 --- The module that registers a ready recipe when its name is first asked for.
 local READY_MADE = "vea.recipes.recipe"
+
+--- Modules that register a variant as they load, by its name and its arithmetic. Such a one is not listed
+--- until it is asked for, since scripts that go through the list expect quantized inputs.
+local ON_DEMAND = { decode = "vea.cache.decode" }
 
 local GPU_FIELDS = {
     "architecture",
@@ -154,11 +159,16 @@ function M.find(name)
             return index <= count and of_core(index - 1) or registered.list[index - count]
         end
     end
+    if ON_DEMAND[name] then
+        return M.find(require(ON_DEMAND[name]).name)
+    end
     local ready, keys = require(READY_MADE).ready(name)
     if ready then
         return M.find(ready)
     end
-    local nearest = options.nearest(name, names) or options.nearest(name, keys)
+    local nearest = options.nearest(name, names)
+        or options.nearest(name, keys)
+        or options.nearest(name, options.names(ON_DEMAND))
     local all = table.concat(names, ", ")
     local hint = nearest and ("did you mean '%s'? "):format(nearest) or ""
     ---@diagnostic disable-next-line: return-type-mismatch
@@ -195,6 +205,9 @@ end
 ---@param run table a run, or its `variant`, `arithmetic` and `inputs`
 ---@return vea.Variant?
 function M.of_run(run)
+    if ON_DEMAND[run.arithmetic] then
+        require(ON_DEMAND[run.arithmetic])
+    end
     local twin
     for index = 1, run.inputs and C.vea_variant_count() or #registered.list do
         local variant = run.inputs and of_core(index - 1) or registered.list[index]
@@ -220,6 +233,8 @@ function M.lacks(name, subject)
     elseif head_dim > variant.max_head_dim then
         return ("'%s' takes head sizes up to %d, not %d"):format(name, variant.max_head_dim, head_dim)
     end
+    local obstacle = variant.obstacle and variant.obstacle(subject)
+    return obstacle and ("'%s' %s"):format(name, obstacle)
 end
 
 ---@param name string

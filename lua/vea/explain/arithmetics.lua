@@ -21,6 +21,7 @@ local variants = require "vea.attention.variants"
 ---@field safe_v_range? number where partial sums can overflow: the V range at which none can
 ---@field limits? table<string, string> the findings of the hard cases that it misses, each with its way out
 ---@field alternatives? string[] the variants to try when it is far off
+---@field changes? fun(options: table): table[] its own options to try, besides their defaults
 ---@field cost? number about how long a whole call takes, where `hopper` takes 1
 
 local M = {}

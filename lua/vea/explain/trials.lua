@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
+local pretty = require "vea.base.pretty"
 local printable = require "vea.base.printable"
 local quantizer = require "vea.attention.quantizer"
 local stretches = require "vea.compare.stretches"
@@ -31,7 +32,7 @@ local OF_THE_VARIANT = { "v_range", "granularity", unpack(quantizer.features) }
 function M.show(changes)
     local parts = {}
     for index, name in ipairs(options.names(changes)) do
-        parts[index] = ("%s = %s"):format(name, errors.show(changes[name]))
+        parts[index] = ("%s = %s"):format(name, pretty.show(changes[name]))
     end
     return table.concat(parts, ", ")
 end
@@ -121,7 +122,11 @@ local function candidates(run, variant)
         end
         list[#list + 1] = is_offered and #options.names(missing) > 1 and missing or nil
     end
-    for _, name in ipairs(arithmetics.of(run).alternatives or {}) do
+    local traits = arithmetics.of(run)
+    for _, changes in ipairs(traits.changes and traits.changes(settings) or {}) do
+        list[#list + 1] = changes
+    end
+    for _, name in ipairs(traits.alternatives or {}) do
         list[#list + 1] = { variant = name }
     end
     list[#list + 1] = run.out_dtype == "f16" and { out_dtype = "f32" } or nil

@@ -21,7 +21,7 @@ local versions = require "vea.files.versions"
 
 local M = {}
 
-local SCALAR = { type = "number|string|boolean" }
+local OPTION = { type = "number|string|boolean|table" }
 local CLOCK_SLOTS = { type = "integer", max = checkpoints.most_clock_slots }
 
 --- The module that makes a variant of each kind again from its definition, which is data.
@@ -147,7 +147,7 @@ local function attach_registered(run, stored)
     run.options = {}
     for name, value in pairs(stored.options) do
         options.value(name, { type = "string" }, "the name of an option")
-        run.options[name] = options.value(value, SCALAR, "the option " .. text.brief(name))
+        run.options[name] = options.value(value, OPTION, "the option " .. text.brief(name))
     end
     if stored.definition and RESTORERS[stored.kind] then
         run.variant = require(RESTORERS[stored.kind]).restore(stored.definition, run.variant)

@@ -80,6 +80,7 @@ function M.specimens()
         problem = problem,
         inputs = inputs,
         run = vea.run("reference", inputs, { device = "cpu" }),
+        cache = vea.cache { batch = 1, kv_heads = 1, head_dim = 8, max_tokens = 1, bits = 4, device = "cpu" },
         picture = vea.histogram(problem.q),
         results = require("vea.sweeps.results").new({ axes = {}, points = {} }, {}),
     }
