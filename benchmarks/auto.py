@@ -1,8 +1,10 @@
 """Times variant="auto" beside vea and PyTorch, on shapes and masks that are drawn from a seed.
 
     python3 benchmarks/auto.py --count 200 --json auto.json
+    python3 benchmarks/auto.py --fit auto.json > costs.json
 
-The three run by turns, as CUDA graphs, and each output is checked against PyTorch's after a replay.
+They run by turns, as CUDA graphs, and each output is checked against PyTorch's after a replay. The costs in
+python/vea_torch/dispatch need about a thousand draws.
 """
 
 import argparse
@@ -16,13 +18,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import vea_torch
 from timer import by_turns, timed
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from vea_torch._core import outputs
+from vea_torch.dispatch import auto, costs
+from vea_torch.problem.keywords import NO_KEYWORDS
+from vea_torch.problem.sdpa import Call
+from vea_torch.problem.types import Problem
 
+OURS = ("hopper", "hopper_qk16")
 MASKS = ("none", "causal", "bottom right", "padding", "key bias", "dense", "bias", "head bias")
 HEADS = ((8, 8), (12, 12), (16, 16), (24, 24), (32, 32), (16, 8), (32, 8), (64, 8), (28, 4), (8, 1), (2, 2))
 HEAD_SIZES = (32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 128, 160, 192, 256)
@@ -89,19 +98,59 @@ def arguments_of(case: Draw, device: str) -> dict[str, Any]:
     }
 
 
-def measure(case: Draw, device: str, seconds: float) -> dict[str, float]:
+def problem_of(arguments: dict[str, Any]) -> Problem:
+    return auto.unchecked_problem(Call(**arguments), NO_KEYWORDS)
+
+
+def measure(case: Draw, device: str, seconds: float) -> dict[str, Any]:
+    """The microseconds of each contender, and the name of PyTorch's kernel."""
     arguments = arguments_of(case, device)
     calls = {
-        "pytorch": partial(scaled_dot_product_attention, **arguments),
-        "vea": partial(vea_torch.attention, **arguments, splits="auto"),
-        "auto": partial(vea_torch.attention, **arguments, variant="auto"),
+        name: partial(vea_torch.attention, **arguments, variant=name, splits="auto")
+        for name in ("auto", *OURS)
     }
+    calls["pytorch"] = partial(scaled_dot_product_attention, **arguments)
     timers = {name: timed(call, device == "cuda") for name, call in calls.items()}
     want = timers["pytorch"].output().float()
-    for name in ("vea", "auto"):
+    for name in ("auto", *OURS):
         if not (error := (timers[name].output() - want).abs().sum() / want.abs().sum()) <= BOUND:
             sys.exit(f"{name} is wrong on {case}: rel-L1 {error:.3g}")
-    return by_turns({name: partial(timer.microseconds, seconds) for name, timer in timers.items()}, rounds=3)
+    times = by_turns({name: partial(timer.microseconds, seconds) for name, timer in timers.items()}, rounds=3)
+    return {"kernel": auto.pytorch_kernel(problem_of(arguments)), **times}
+
+
+def work_of(row: dict[str, Any]) -> costs.Work:
+    case = Draw(*(row[name] for name in Draw._fields))
+    return costs.describe_work(problem_of(arguments_of(case, "meta")), case.dtype == "float32")
+
+
+def fit_kernel(kernel: str, timings: list[tuple[costs.Work, float]]) -> dict[str, float]:
+    """The costs with the least relative error, without the counts whose cost would be negative."""
+    counts = [costs.counts(kernel, work) for work, _ in timings]
+    names = sorted({name for each in counts for name in each})
+    while True:
+        shares = np.array(
+            [
+                [each.get(name, 0) / time for name in names]
+                for each, (_, time) in zip(counts, timings, strict=True)
+            ]
+        )
+        weights = np.ones(len(shares))
+        for _ in range(4):  # so that an estimate of half the time weighs as much as one of twice the time
+            found = np.linalg.lstsq(shares * weights[:, None], weights, rcond=None)[0]
+            weights = (shares @ found).clip(0.1) ** -0.5
+        if found.min() >= 0:
+            return {name: float(f"{cost:.3g}") for name, cost in zip(names, found, strict=True)}
+        del names[(found * shares.mean(0)).argmin()]
+
+
+def fit(rows: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    timings: dict[str, list[tuple[costs.Work, float]]] = {}
+    for row in rows:
+        work = work_of(row)
+        for kernel, time in ((row["kernel"], row["pytorch"]), *((name, row[name]) for name in OURS)):
+            timings.setdefault(kernel, []).append((work, time))
+    return {kernel: fit_kernel(kernel, timings[kernel]) for kernel in sorted(timings)}
 
 
 def main() -> None:
@@ -117,7 +166,15 @@ def main() -> None:
     parser.add_argument(
         "--dry-run", action="store_true", help="runs small problems on the CPU, to try the script"
     )
+    parser.add_argument(
+        "--fit", type=Path, metavar="JSON", help="prints costs.json for the figures in this file"
+    )
     args = parser.parse_args()
+    if args.fit:
+        print(json.dumps(fit(json.loads(args.fit.read_text())["draws"]), indent=1))
+        return
+    if args.json:
+        outputs.declare_output(args.json, "speed", "--json")
     if not (args.dry_run or torch.cuda.is_available()):
         sys.exit("auto.py needs a GPU, and a PyTorch built for CUDA")
     choose, rows = random.Random(args.seed), []
@@ -126,10 +183,18 @@ def main() -> None:
         with torch.no_grad():
             times = measure(case, "cpu" if args.dry_run else "cuda", args.seconds)
         rows.append(case._asdict() | times)
-        print(*case, *(f"{name} {time:.1f} us" for name, time in times.items()), sep=", ", flush=True)
+        print(
+            *case,
+            *(f"{name} {times[name]:.1f} us" for name in ("pytorch", *OURS, "auto")),
+            sep=", ",
+            flush=True,
+        )
     if args.json:
-        args.json.write_text(json.dumps(rows))
-    for label, others in (("PyTorch", ["pytorch"]), ("the better of vea and PyTorch", ["vea", "pytorch"])):
+        outputs.write(args.json, "speed", [json.dumps({"format": "vea-speed", "draws": rows}).encode()])
+    for label, others in (
+        ("PyTorch", ["pytorch"]),
+        ("the better of vea and PyTorch", [auto.VARIANT, "pytorch"]),
+    ):
         speeds = [min(row[name] for name in others) / row["auto"] for row in rows]
         mean = statistics.geometric_mean(speeds)
         print(f"auto over {label}: worst {min(speeds):.2f}, geometric mean {mean:.2f}")

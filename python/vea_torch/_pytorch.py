@@ -8,12 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _C: Any = torch._C
 _is_compiling = torch.compiler.is_compiling
+_SDPA_KERNELS = {
+    SDPBackend.MATH.value: "math",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+}
 
 # ---- What is being done to a call. The public ways, where there are any, cost microseconds. ----
 
@@ -48,6 +54,13 @@ def is_ordinary(*tensors: Tensor) -> bool:
     return not (
         _C._len_torch_dispatch_stack() or is_in_func_transform() or _C._is_tracing() or computes_tangents()
     )
+
+
+def sdpa_kernel_name(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
+    """The kernel that scaled_dot_product_attention would run now: "math", "flash", "efficient" or "cudnn"."""
+    is_grouped = q.ndim > 2 and k.ndim > 2 and q.size(-3) != k.size(-3)
+    choice = torch._fused_sdp_choice(q, k, v, mask, 0.0, is_causal, enable_gqa=is_grouped)
+    return _SDPA_KERNELS.get(choice, "cudnn")
 
 
 # ---- Tensors and modules ----

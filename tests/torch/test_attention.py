@@ -8,7 +8,6 @@ from support import SAMPLE, lua, random_qkv, rel_l1, same_bits, sample_layers
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from vea_torch import Quantizer, UnsupportedError, attention
-from vea_torch.dispatch import auto
 from vea_torch.problem.types import Backend
 
 
@@ -231,30 +230,6 @@ def test_kept_keys_serve_the_chunks_of_a_left_padded_prefill():
     assert rel_l1(torch.cat(chunks, 2), want) < 0.05
     with pytest.raises(ValueError, match="query must be"):
         kept.attention(q[:1])
-
-
-def test_auto_is_pytorch_on_the_cpu_and_counts_its_calls():
-    tensors = random_qkv()
-    vea_torch.auto_report.clear()
-    assert same_bits(
-        attention(*tensors, is_causal=True, variant="auto"), pytorch_attention(*tensors, is_causal=True)
-    )
-    attention(*tensors, softcap=3.0, variant="auto")
-    assert (vea_torch.auto_report.to_vea, vea_torch.auto_report.reasons) == (0, {auto.ON_CPU: 2})
-
-
-def test_autos_rule_takes_long_rows_and_leaves_decoding():
-    def reason(batch, heads, kv_heads, queries, keys, causal=False, size=128):
-        q, k = torch.Size((batch, heads, queries, size)), torch.Size((batch, kv_heads, keys, size))
-        return auto.reason_by_shape(q, k, causal)
-
-    assert reason(1, 32, 8, 8192, 8192, causal=True) is None
-    assert reason(1, 12, 12, 32760, 32760) is None
-    assert reason(1, 32, 8, 512, 512, causal=True) == auto.LITTLE_WORK
-    assert reason(16, 16, 16, 2048, 2048) is None and reason(16, 16, 16, 1024, 1024) == auto.FEW_ROWS
-    assert reason(32, 32, 8, 1, 8192) == reason(1, 1, 1, 16384, 16384) == auto.LITTLE_WORK
-    assert reason(2, 16, 16, 4096, 4096) is None and reason(2, 16, 16, 4096, 4096, size=192) == auto.PADDED
-    assert reason(64, 16, 16, 16384, 77) == auto.FEW_KEYS
 
 
 def test_a_backend_is_a_variant():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import runpy
 import sys
 from unittest.mock import MagicMock
@@ -12,6 +13,7 @@ import torch
 from harness import contenders
 from support import BENCHMARKS
 from timer import Timer, by_turns
+from vea_torch.dispatch import costs
 
 
 @pytest.fixture
@@ -81,9 +83,21 @@ def test_a_shape_that_cudnn_refuses_is_left_out_and_its_other_errors_are_failure
 
 def test_auto_py_checks_and_times_its_draws(run, tmp_path):
     text = run("auto.py", "--dry-run", "--count", "12", "--seconds", "0", "--json", tmp_path / "a.json")
-    rows = json.loads((tmp_path / "a.json").read_text())
-    assert len({row["mask"] for row in rows}) > 4 and all(row["vea"] > 0 for row in rows)
+    rows = json.loads((tmp_path / "a.json").read_text())["draws"]
+    assert len({row["mask"] for row in rows}) > 4 and all(row["hopper"] > 0 for row in rows)
     assert text.count("geometric mean") == 2
+
+
+def test_auto_py_fits_the_costs_that_made_its_figures(run, tmp_path):
+    script, choose, rows = runpy.run_path(str(BENCHMARKS / "auto.py")), random.Random(0), []
+    for _ in range(80):
+        row = script["draw"](choose, 4e6, 2e9)._asdict()
+        time = costs.microseconds("hopper", script["work_of"](row))
+        rows.append(row | {"kernel": "flash", "pytorch": 9, "hopper": time, "hopper_qk16": time})
+    (tmp_path / "a.json").write_text(json.dumps({"draws": rows}))
+    fitted = json.loads(run("auto.py", "--fit", tmp_path / "a.json"))
+    assert fitted["flash"]["calls"] == pytest.approx(9)
+    assert fitted["hopper"]["kv values"] == pytest.approx(costs.COSTS["hopper"]["kv values"], rel=0.02)
 
 
 def test_overhead_py_runs_each_workload(run):

@@ -202,7 +202,7 @@ class OnHopper(unittest.TestCase):
 
     def test_swap_takes_a_causal_bias(self):
         tensors, bias = on_gpu((1, 4, 100, 64), (1, 4, 300, 64)), causal_lower_right(100, 300)
-        with swap() as report:
+        with swap("hopper") as report:
             got = pytorch_attention(*tensors, bias)
         self.assertEqual(1, report.to_vea)
         self.assertLess(rel_l1(got, pytorch_attention(*tensors, bias)), 0.05)
@@ -219,6 +219,18 @@ class OnHopper(unittest.TestCase):
         self.assertEqual((1, {auto.LITTLE_WORK: 1}), (report.to_vea, report.reasons))
         for got in (swapped, both(), torch.compile(both, fullgraph=True, backend="aot_eager")()):
             self.assertTrue(all(same_bits(*pair) for pair in zip(got, want, strict=True)))
+
+    def test_with_no_variant_named_swap_takes_only_the_calls_that_gain(self):
+        large, small = on_gpu((2, 16, 4096, 128)), on_gpu((1, 4, 64, 128))
+        chunk = *on_gpu((1, 32, 512, 128), (1, 8, 32768, 128)), causal_lower_right(512, 32768)
+        bias = torch.randn(1, 16, 4096, 4096, dtype=torch.bfloat16, device="cuda")
+        calls = large, small, chunk, (*large, bias)
+        want = [pytorch_attention(*call, enable_gqa=True) for call in calls]
+        for variant, left in ((None, {auto.LITTLE_WORK: 1, auto.BIAS: 1}), ("hopper", {})):
+            with swap(variant) as report:
+                got = [pytorch_attention(*call, enable_gqa=True) for call in calls]
+            self.assertEqual((4 - len(left), left), (report.to_vea, report.reasons))
+            self.assertTrue(all(rel_l1(*pair) < 0.05 for pair in zip(got, want, strict=True)))
 
     def test_a_model_in_cuda_graphs_follows_each_swap(self):
         model, x = Stack(Block(is_causal=True), Block()).cuda(), 3 * torch.randn(2, 3, 200, 32, device="cuda")

@@ -10,6 +10,7 @@ from support import ROOT
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import CausalBias, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention
 from torch.testing._internal.two_tensor import TwoTensor
@@ -81,6 +82,13 @@ def test_is_ordinary():
 def test_current_raw_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert _pytorch.current_raw_stream(0) == stream.cuda_stream
+
+
+def test_sdpa_kernel_name():
+    q = torch.ones(1, 2, 8, 8)
+    assert _pytorch.sdpa_kernel_name(q, q[:, :1], q[:, :1], None, True) == "flash"
+    with sdpa_kernel(SDPBackend.MATH):
+        assert _pytorch.sdpa_kernel_name(q, q, q, None, True) == "math"
 
 
 def test_base_and_version():

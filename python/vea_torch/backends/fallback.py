@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..problem.types import DEFAULT_BLOCK_SIZE, Problem, Request, Result, scale_of
@@ -67,20 +68,42 @@ def _unfused(problem: Problem, seen: Tensor | None) -> tuple[Tensor, Tensor]:
         return weights[..., : k.size(2)] @ v, lse.float()
 
 
+def causal_alone(problem: Problem) -> str | None:
+    """The causal mask that PyTorch's kernels take beside `attn_mask`, or None if they need a dense one."""
+    q, k, _, pattern = problem
+    causal, window = pattern.causal, pattern.window
+    if causal == "none" and window is not None and tuple(window) == (-1, 0):
+        causal, window = "bottom_right", None
+    if any(
+        x is not None
+        for x in (window, pattern.kv_lens, pattern.q_lens, pattern.cu_seqlens_q, pattern.block_mask)
+    ):
+        return None
+    if causal == "none":
+        return causal
+    if pattern.attn_mask() is not None or (causal == "bottom_right" and q.size(-2) > k.size(-2)):
+        return None
+    return "top_left" if q.size(-2) == k.size(-2) else causal
+
+
 def run(problem: Problem, request: Request) -> Result:
     q, k, v, pattern = problem
     dtype = request.out_dtype or q.dtype
     if pattern.softcap is not None or pattern.sinks is not None or request.return_lse:
         out, lse = _unfused(problem, visible(problem))
         return out.to(dtype), lse if request.return_lse else None
-    is_causal = pattern.causal == "top_left" or (pattern.causal == "bottom_right" and q.size(2) == k.size(2))
-    is_causal = is_causal and pattern.window is None and all(x is None for x in pattern.tensors())
-    mask = None if is_causal else visible(problem)
+    causal, mask = causal_alone(problem), None
+    is_causal = causal == "top_left"
+    is_chunk = causal == "bottom_right" and not torch.compiler.is_compiling()
+    if not is_causal and not is_chunk:
+        mask = visible(problem)
     if pattern.bias is not None:
         bias = pattern.bias.to(q.dtype)
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
     if mask is not None and q.size(1) != k.size(1):  # with both, PyTorch would take its slowest kernel
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    if is_chunk:
+        mask = causal_lower_right(q.size(2), k.size(2))
     grouped = q.size(1) != k.size(1)
     out = scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=pattern.scale, enable_gqa=grouped)
     return out.to(dtype), None

@@ -1,79 +1,39 @@
-"""The rule of variant="auto": which calls vea is faster at. docs/pytorch.md has the figures behind it."""
+"""variant="auto": whether vea or PyTorch is faster at a call. docs/pytorch.md has the figures behind it."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._core import find_variant
+from .._pytorch import sdpa_kernel_name
+from ..backends import fallback
 from ..errors import UnsupportedError
+from ..problem.keywords import Keywords
+from ..problem.sdpa import Call
+from ..problem.types import Pattern, Problem, Request
+from . import costs
 from .counts import SwapReport
 
 NAME, VARIANT = "auto", "hopper_qk16"
 
-LEAST_QUERIES = 65_536  # in all heads: two or three jobs for each multiprocessor
-# The costs that do not grow with the scores: a job's start is spread over its keys, and the pass over V over
-# the query rows that share it.
-KEYS_FOR_START, ROWS_FOR_V, MOST_OVERHEAD = 1024, 2560, 2.25
-PADDED_HEAD_SIZES = range(129, 256)  # which are computed as 256
+# The costs miss by about a sixth, and by more with a bias. So a call must be expected to gain this much.
+LEAST_GAIN, LEAST_GAIN_WITH_A_BIAS = 1.2, 1.6
+HOST_MICROSECONDS = 30  # no call is quicker than the host's work for it
+MASK_BUILDING_MICROSECONDS = 60  # for what SDPA can take only as a dense mask
+JOB_ROWS = 64
+FEW_KEYS, FEW_PRODUCTS = 1024, 2**29  # under both of these, PyTorch too waits for the host
 
 ON_CPU = "auto: the tensors are not on a GPU"
 LITTLE_WORK = "auto: the call is too small to gain"
-FEW_ROWS = "auto: too few queries share each key"
-FEW_KEYS = "auto: the rows are too short to gain"
-PADDED = "auto: the head size would be padded too far"
+ONE_QUERY = "auto: one query does not repay the quantizing of its keys"
+BIAS = "auto: PyTorch is as fast or faster with this bias"
+SHAPE = "auto: PyTorch is as fast or faster at this shape"
 
 report = SwapReport()
-"""Counts the calls of `attention` with this variant, outside compiled code."""
-
-
-@functools.cache
-def _find_support(variant: str, gpu: int) -> tuple[int, str]:
-    try:
-        return find_variant(variant, gpu).info.max_head_dim, "auto: the head size is too large"
-    except UnsupportedError as cause:
-        return 0, f"auto: {cause}"
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
-def _support(variant: str, gpu: int) -> tuple[int, str]:
-    """The largest head size that the variant takes on this GPU, and why it takes no more."""
-    return _find_support(variant, gpu)
-
-
-def reason_by_shape(q: torch.Size, k: torch.Size, is_causal: bool) -> str | None:
-    """Why PyTorch's fused kernels are faster at this shape, or None if they are not."""
-    queries, keys, head_dim = q[-2], k[-2], q[-1]
-    if q.numel() < LEAST_QUERIES * head_dim or k.numel() == 0:
-        return LITTLE_WORK
-    if PADDED_HEAD_SIZES.start <= head_dim < PADDED_HEAD_SIZES.stop:
-        return PADDED
-    seen = (min(queries, keys) + 1) // 2 if is_causal else keys
-    of_start, of_v = KEYS_FOR_START / seen, ROWS_FOR_V * k.numel() / (q.numel() * keys)
-    if of_start + of_v <= MOST_OVERHEAD:
-        return None
-    return FEW_KEYS if of_start > of_v else FEW_ROWS
-
-
-def reason_by_query(q: Tensor) -> str | None:
-    """The reason of `reason_to_leave` for a call of SDPA, where the query is enough to tell it."""
-    if not q.is_cuda:
-        return ON_CPU
-    return LITTLE_WORK if not q.is_nested and q.dim() > 1 and q.numel() < LEAST_QUERIES * q.size(-1) else None
-
-
-def reason_to_leave(
-    q: Tensor, k: Tensor, v: Tensor, is_causal: bool, is_fused: bool = True, variant: str = VARIANT
-) -> str | None:
-    """Why a call should stay with PyTorch, or None. `is_fused` says that PyTorch has a kernel for it."""
-    if not q.is_cuda:
-        return ON_CPU
-    if q.is_nested or q.dim() < 2 or k.dim() < 2:
-        return "auto: the tensors are nested, or have no rows"
-    if is_fused and (reason := reason_by_shape(q.shape, k.shape, is_causal)):
-        return reason
-    largest, beyond = _support(variant, q.device.index)
-    return beyond if q.size(-1) > largest or v.size(-1) > largest else None
+"""Counts the calls of `attention` and of Transformers with this variant, outside compiled code."""
 
 
 def count(reason: str | None) -> None:
@@ -83,3 +43,111 @@ def count(reason: str | None) -> None:
         report.to_vea += 1
     else:
         report.reasons[reason] += 1
+
+
+def for_speed(request: Request) -> Request:
+    """The request that vea runs, for a call that it takes only to be faster."""
+    variant = VARIANT if request.variant == NAME else request.variant
+    return request._replace(variant=variant, splits=request.splits or "auto")
+
+
+@functools.cache
+def _find_support(variant: str | None, gpu: int) -> tuple[str, int, str]:
+    try:
+        found = find_variant(variant, gpu)
+    except UnsupportedError as cause:
+        return "", 0, f"auto: {cause}"
+    timed_as = found.name if found.name in costs.COSTS else "hopper"
+    return timed_as, found.info.max_head_dim, "auto: the head size is too large"
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _support(variant: str | None, gpu: int) -> tuple[str, int, str]:
+    """The variant's name among the costs, the largest head size that it takes here, and why no more."""
+    return _find_support(variant, gpu)
+
+
+def quick_reason(q: Tensor, k: Tensor) -> str | None:
+    """The commonest reasons to leave a call that SDPA takes as it is. Small calls cannot afford more."""
+    if not q.is_cuda:
+        return ON_CPU
+    if q.is_nested or k.is_nested or q.ndim < 2 or k.ndim < 2:
+        return "auto: the tensors are nested, or have no rows"
+    if q.dtype is torch.float32:  # at which PyTorch is slow at any size
+        return None
+    queries, keys = q.size(-2), k.size(-2)
+    if queries == 1:
+        return ONE_QUERY
+    products = q.numel() * keys  # and a job of few rows costs as much as a full one
+    if keys <= FEW_KEYS and products * max(queries, JOB_ROWS) <= FEW_PRODUCTS * queries:
+        return LITTLE_WORK
+    return None
+
+
+def compare(ours: str, work: costs.Work, theirs: str, needs_dense_mask: bool = False) -> str | None:
+    """Why PyTorch's kernel should run this work, or None. `needs_dense_mask` says that it knows no band."""
+    if needs_dense_mask:
+        values = max(work.mask_values, work.queries * work.keys)
+        dense = work._replace(seen_keys=work.keys, is_triangle=False, mask_values=values, mask_has_rows=True)
+        their_time = costs.microseconds("efficient" if theirs == "flash" else theirs, dense)
+        their_time += MASK_BUILDING_MICROSECONDS
+    else:
+        their_time = costs.microseconds(theirs, work)
+    our_time = max(costs.microseconds(ours, work), HOST_MICROSECONDS)
+    if their_time >= our_time * (LEAST_GAIN_WITH_A_BIAS if work.is_bias else LEAST_GAIN):
+        return None
+    return BIAS if work.is_bias else SHAPE
+
+
+_compare_once = functools.lru_cache(maxsize=1024)(compare)
+
+
+def pytorch_kernel(problem: Problem) -> str:
+    """The name of the kernel that PyTorch would run."""
+    q, k, v, pattern = problem
+    is_wide, causal = _dtype_of(q).itemsize > 2, fallback.causal_alone(problem)
+    if torch.compiler.is_compiling() or _dtype_of(q) != q.dtype:  # it cannot be asked, so take its fastest
+        name = "efficient" if is_wide else "cudnn"
+    else:
+        name = sdpa_kernel_name(q, k, v, pattern.attn_mask(), causal == "top_left")
+    return "flash" if name == "cudnn" and causal == "bottom_right" else name  # as a causal bias chooses
+
+
+def _dtype_of(q: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
+
+
+def reason_to_leave(problem: Problem, request: Request) -> str | None:
+    """Why a problem should stay with PyTorch, or None. It may be unchecked, and of any rank."""
+    q, k, v, pattern = problem
+    if not q.is_cuda:
+        return ON_CPU
+    ours, largest, beyond = _support(request.kernel(), q.device.index)
+    if q.size(-1) > largest or v.size(-1) > largest:
+        return str(beyond)
+    if pattern.softcap is not None or pattern.sinks is not None or request.return_lse:
+        return None  # PyTorch would hold all the scores in memory
+    if q.numel() == 0 or k.numel() == 0:
+        return LITTLE_WORK
+    work = costs.describe_work(problem, _dtype_of(q).itemsize > 2, request.splits != 1)
+    needs_dense_mask = fallback.causal_alone(problem) is None
+    decide = compare if torch.compiler.is_compiling() else _compare_once
+    return decide(ours, work, pytorch_kernel(problem), needs_dense_mask)
+
+
+def unchecked_problem(call: Call, keywords: Keywords) -> Problem:
+    """All of a call that costs time, made more quickly than `to_problem` can."""
+    causal, mask = "top_left" if call.is_causal else "none", call.attn_mask
+    if isinstance(mask, CausalBias):
+        causal, mask = "bottom_right" if mask.variant == CausalVariant.LOWER_RIGHT else "top_left", None
+    given: Any = keywords
+    pattern = Pattern(causal, None, given.softcap, given.window, kv_lens=given.kv_lens, sinks=given.sinks)
+    return Problem(
+        call.query, call.key, call.value, pattern if mask is None else pattern.with_attn_mask(mask)
+    )
+
+
+def reason_to_leave_call(call: Call, keywords: Keywords, request: Request) -> str | None:
+    if keywords.softcap is None and keywords.sinks is None and (reason := quick_reason(call.query, call.key)):
+        return reason
+    return reason_to_leave(unchecked_problem(call, keywords), request)

@@ -16,7 +16,7 @@ from ..problem.sdpa import Call, to_problem
 from ..problem.types import Request, Result
 from . import auto, fast_path, routing
 
-USUAL_AUTO = Request(auto.VARIANT)
+USUAL_AUTO = auto.for_speed(Request(auto.NAME))
 
 
 def to_request(
@@ -96,7 +96,7 @@ def attention(
         keywords = Keywords(window, softcap, sinks, block_mask, block_size, *lengths)
     elif variant == auto.NAME and out_dtype is None and not return_lse:
         is_usual = quantizer is DEFAULTS and splits is None
-        request = USUAL_AUTO if is_usual else to_request(auto.VARIANT, quantizer, splits)
+        request = USUAL_AUTO if is_usual else auto.for_speed(to_request(variant, quantizer, splits))
         return _faster_of_the_two(
             Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), request
         )
@@ -114,7 +114,7 @@ def attention(
 def _faster_of_the_two(call: Call, request: Request) -> Tensor:
     """For a call that scaled_dot_product_attention takes as it is."""
     query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa = call
-    reason = auto.reason_to_leave(query, key, value, is_causal)
+    reason = auto.reason_to_leave_call(call, NO_KEYWORDS, request)
     if reason is None:
         try:
             out = attend(call, NO_KEYWORDS, request)[0]

@@ -43,19 +43,10 @@ def ready(problem: Problem) -> Problem:
     return problem.on_one_device()
 
 
-def has_fused_kernel(problem: Problem, request: Request) -> bool:
-    """Whether scaled_dot_product_attention takes the problem as it is."""
-    pattern = problem.pattern._replace(mask=None, bias=None)
-    beyond = pattern.softcap, pattern.window, *pattern.tensors()
-    return not request.return_lse and all(field is None for field in beyond)
-
-
 def _run_faster(problem: Problem, request: Request) -> Result:
-    q, k, v, pattern = problem
-    is_causal = pattern.causal == "top_left" or (pattern.causal != "none" and q.size(2) == k.size(2))
-    reason = _refusal(problem) or auto.reason_to_leave(q, k, v, is_causal, has_fused_kernel(problem, request))
+    reason = _refusal(problem) or auto.reason_to_leave(problem, auto.for_speed(request))
     if reason is None:
-        result = custom_op.run(problem, request._replace(variant=auto.VARIANT))
+        result = custom_op.run(problem, auto.for_speed(request))
     else:
         result = fallback.run(ready(problem), request)
     auto.count(reason)

@@ -20,8 +20,8 @@ class Handler:
     attend: Callable[[Call, Keywords, str], Tensor | None]
     """Takes a call, and where it was traced if it was. Gives the result, or None to pass the call on."""
     settings: str = ""  # a compiled graph serves only the handlers that it was traced with
-    leaves: Callable[[Tensor], bool] | None = None
-    """A shortcut, by the query alone: True stands for a call of `attend` that gave None."""
+    leaves: Callable[[Tensor, Tensor], bool] | None = None
+    """A shortcut, by the query and the key alone: True stands for a call of `attend` that gave None."""
     is_open: bool = True  # other threads may hold it after its block has ended
     lock: threading.Lock = field(default_factory=threading.Lock)  # it takes one thread's call at a time
 

@@ -56,7 +56,7 @@ def _operators_kernel(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     leaves = (
         handlers[0].leaves if len(handlers) == 1 and handlers[0].is_open and type(query) is Tensor else None
     )
-    if leaves is None or not leaves(query):
+    if leaves is None or not leaves(query, args[0]):
         return _kernel(query, *args, **kwargs)
     set_key(False)
     try:

@@ -43,7 +43,8 @@ class Swap:
             raise ValueError(
                 'a plan chooses each variant and quantizer: give it alone, or with variant="auto"'
             )
-        self._request = request._replace(variant=auto.VARIANT) if self._is_auto else request
+        self._request = auto.for_speed(request) if self._is_auto else request
+        self._is_unnamed = request.variant is None and self.plan is None
         if isinstance(self._request.variant, Backend):
             external.check_request(request)
         else:
@@ -70,13 +71,17 @@ class Swap:
             return UNPLANNED if setting is None else PLANNED
         return self._request._replace(variant=setting.variant, quantizer=setting.quantizer)
 
+    def _must_gain(self, query: Tensor) -> bool:
+        """With no variant named, a model on a GPU wants speed, and one on the CPU is run to see the error."""
+        return self._is_auto or (self._is_unnamed and query.is_cuda)
+
     def _result(self, call: Call, keywords: Keywords, site: str) -> Tensor | str:
         request = self._request_for(call, site)
         if isinstance(request, str):
             return request
-        if self._is_auto:
-            is_fused = keywords.softcap is None and keywords.sinks is None
-            if reason := auto.reason_to_leave(*call[:3], call.is_causal, is_fused, str(request.variant)):
+        if self._must_gain(call.query):
+            request = auto.for_speed(request)
+            if reason := auto.reason_to_leave_call(call, keywords, request):
                 return reason
         if is_in_func_transform():
             return TRANSFORMED
@@ -93,15 +98,13 @@ class Swap:
         self.report.to_vea += 1
         return result
 
-    def _leaves(self, query: Tensor) -> bool:
-        if reason := auto.reason_by_query(query):
+    def _leaves(self, query: Tensor, key: Tensor) -> bool:
+        if reason := auto.quick_reason(query, key) if self._must_gain(query) else None:
             self.report.reasons[reason] += 1
         return reason is not None
 
     def handler(self) -> Handler:
-        return Handler(
-            self.attend, self.settings(), self._leaves if self._is_auto and self._tracker is None else None
-        )
+        return Handler(self.attend, self.settings(), None if self._tracker else self._leaves)
 
     def doubts(self) -> Iterator[str]:
         """What the user may not have meant."""
@@ -128,8 +131,9 @@ def swap(
     """Sends the block's calls of scaled_dot_product_attention to vea, and counts them.
 
     That includes the threads that the block starts, and the tasks that it gives to a ThreadPoolExecutor.
-    PyTorch keeps the calls that vea cannot take, and the layers in `skip`: each a module, a module's path, or
-    a layer's number or name in a recording. `plan` is a file from `vea report --plan`.
+    With no variant named, calls on a GPU stay with PyTorch where that is faster, as under "auto".
+    PyTorch also keeps the calls that vea cannot take, and the layers in `skip`: each a module, a module's
+    path, or a layer's number or name in a recording. `plan` is a file from `vea report --plan`.
     """
     state = Swap(to_request(variant, quantizer, splits), skip, plan)
     compiled.teach_dynamo()

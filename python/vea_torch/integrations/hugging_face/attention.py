@@ -59,11 +59,22 @@ def _with_bias(call: Call, bias: Tensor) -> Call:
     return call._replace(attn_mask=bias)
 
 
-def _reason_to_leave(call: Call, is_causal: bool) -> str | None:
-    query, key, value = call[:3]
-    if call.dropout_p > 0 or (torch.is_grad_enabled() and query.requires_grad):
+def _with_cheapest_mask(call: Call, description: Description | None) -> tuple[Call, Keywords]:
+    if description is not None and description.band is not None and call.query.size(2) > 1:
+        return _with_band(call, description.band)
+    return _with_dense_mask(call, description), Keywords()
+
+
+def _reason_to_leave(
+    call: Call, description: Description | None, bias: Tensor | None, request: Request
+) -> str | None:
+    if call.dropout_p > 0 or (torch.is_grad_enabled() and call.query.requires_grad):
         return "auto: training"
-    return auto.reason_to_leave(query, key, value, is_causal and query.size(2) == key.size(2))
+    if reason := auto.quick_reason(call.query, call.key):
+        return reason
+    call, keywords = _with_cheapest_mask(call, description)
+    call = call if bias is None else call._replace(attn_mask=bias[..., : call.key.size(2)])
+    return auto.reason_to_leave_call(call, keywords, auto.for_speed(request))
 
 
 def attention(
@@ -89,16 +100,13 @@ def attention(
     description, is_offered = _unread(attention_mask, query, key), handlers.is_on()
 
     may_leave = request.variant == auto.NAME and not is_offered and softcap is None and s_aux is None
-    if may_leave and (reason := _reason_to_leave(call, is_causal)):
+    if may_leave and (reason := _reason_to_leave(call, description, position_bias, request)):
         auto.count(reason)
         call = _with_dense_mask(call, description)
         arguments = {"is_causal": call.is_causal, "position_bias": position_bias}
         return sdpa_attention_forward(module, *call[:5], scaling, **arguments)  # type: ignore[no-any-return, arg-type, unused-ignore]
 
-    if description is not None and description.band is not None and query.size(2) > 1:
-        call, keywords = _with_band(call, description.band)
-    else:
-        call, keywords = _with_dense_mask(call, description), Keywords()
+    call, keywords = _with_cheapest_mask(call, description)
     if position_bias is not None:
         call = _with_bias(call, position_bias)
     keywords = keywords._replace(softcap=softcap, sinks=s_aux)

@@ -1,0 +1,102 @@
+"""The choice of variant="auto". Tensors that only claim to be on a GPU stand in for real ones."""
+
+import pytest
+import torch
+import vea_torch
+from support import random_qkv, rel_l1, same_bits
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
+from vea_torch.dispatch import auto, costs
+from vea_torch.problem.keywords import NO_KEYWORDS, Keywords
+from vea_torch.problem.sdpa import Call
+from vea_torch.problem.types import Request
+
+
+@pytest.fixture(params=["hopper", "hopper_qk16"])
+def reason(request, monkeypatch):
+    """For a shape as batch, heads, KV heads, queries and keys. `mask` is a shape and a dtype."""
+    monkeypatch.setattr(auto, "_support", lambda *_: (request.param, 256, "too large"))
+
+    def reason_to_leave(
+        shape,
+        causal=False,
+        mask=None,
+        size=128,
+        dtype=torch.bfloat16,
+        kernel="cudnn",
+        splits=None,
+        **keywords,
+    ):
+        monkeypatch.setattr(auto, "sdpa_kernel_name", lambda *_: kernel)
+        batch, heads, kv_heads, queries, keys = shape
+        with FakeTensorMode():
+            q = torch.empty(batch, heads, queries, size, dtype=dtype, device="cuda")
+            k = torch.empty(batch, kv_heads, keys, size, dtype=dtype, device="cuda")
+            if isinstance(mask, tuple):
+                mask = torch.empty(mask[0], dtype=mask[1], device="cuda")
+        call, settings = Call(q, k, k, mask, 0.0, causal), auto.for_speed(Request(splits=splits))
+        return auto.reason_to_leave_call(call, Keywords(**keywords), settings)
+
+    return reason_to_leave
+
+
+def test_takes_long_rows_and_leaves_short_ones(reason):
+    assert reason((1, 32, 8, 8192, 8192), causal=True) is None
+    assert reason((1, 32, 8, 2048, 2048), causal=True) is None
+    assert reason((1, 12, 12, 32760, 32760)) is None
+    assert reason((1, 4, 4, 256, 256)) == auto.LITTLE_WORK
+    assert reason((1, 32, 8, 512, 512), causal=True) == auto.SHAPE
+    assert reason((64, 12, 12, 197, 197), size=64) == auto.SHAPE
+    assert reason((64, 16, 16, 16384, 77)) == auto.SHAPE
+    assert reason((32, 32, 8, 1, 8192)) == auto.ONE_QUERY
+    assert reason((2, 16, 16, 4096, 4096), size=512) == "too large"
+
+
+def test_leaves_a_bias_and_takes_a_boolean_mask(reason):
+    shape = 2, 16, 16, 4096, 4096
+    for dtype in (torch.bfloat16, torch.float32):
+        for mask in ((1, 16, 4096, 4096), (2, 16, 4096, 4096), (4096, 4096), (2, 1, 1, 4096)):
+            assert reason(shape, mask=(mask, dtype)) == auto.BIAS
+    assert reason(shape, mask=((2, 1, 1, 4096), torch.bool)) is None
+    assert reason(shape, mask=((2, 1, 4096, 4096), torch.bool)) is None
+
+
+def test_knows_what_pytorch_would_run(reason):
+    assert reason((1, 32, 8, 512, 32768), mask=causal_lower_right(512, 32768)) is None
+    assert reason((16, 16, 16, 512, 512)) == auto.SHAPE
+    assert reason((16, 16, 16, 512, 512), kernel="math") is None
+    assert reason((16, 16, 16, 512, 512), dtype=torch.float32, kernel="efficient") is None
+    assert reason((1, 4, 4, 64, 64), softcap=30.0) is None
+    assert reason((1, 32, 8, 1024, 1024), window=(127, 0)) is None
+
+
+def test_counts_on_splits_only_where_they_are_allowed(reason):
+    shape, mask = (1, 8, 1, 16, 32768), causal_lower_right(16, 32768)
+    assert reason(shape) is None
+    assert reason(shape, mask=mask, splits=1) == auto.SHAPE
+
+
+def test_a_compiled_choice_keeps_its_shapes_dynamic():
+    graphs = []
+
+    def choose(q, k):
+        problem = auto.unchecked_problem(Call(q, k, k, is_causal=True), NO_KEYWORDS)
+        is_left = auto.compare("hopper", costs.describe_work(problem, False), "cudnn") is not None
+        return q.new_ones(1) * is_left
+
+    compiled = torch.compile(
+        choose, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
+    tensors = [torch.zeros(2, 32, 1, 128).expand(-1, -1, rows, -1) for rows in (8000, 9000, 10000, 300)]
+    assert [compiled(x, x[:, :8]).item() for x in tensors] == [0, 0, 0, 1] and len(graphs) == 2
+
+
+def test_auto_is_pytorch_on_the_cpu_and_counts_its_calls():
+    tensors = random_qkv((2, 4, 40, 32), (2, 4, 70, 32))
+    vea_torch.auto_report.clear()
+    got = vea_torch.attention(*tensors, is_causal=True, variant="auto")
+    assert same_bits(got, pytorch_attention(*tensors, is_causal=True))
+    got = vea_torch.attention(*tensors, window=(-1, 0), variant="auto")
+    assert rel_l1(got, pytorch_attention(*tensors, torch.ones(40, 70).tril(30).bool())) < 1e-6
+    assert (vea_torch.auto_report.to_vea, vea_torch.auto_report.reasons) == (0, {auto.ON_CPU: 2})
