@@ -102,7 +102,7 @@ describe('the variant "decode"', function()
         assert.equal("reference pipelined hopper hopper_qk16\tnil\n", result.stdout, result.stderr)
     end)
 
-    it("times a step again and again in a cache of one size #gpu", function()
+    it("times a step again and again in a cache of one size #gpu #timed", function()
         needs.gpu("decode")
         local problem = problem_with({ batch = 2, q_len = 1, kv_len = 4096, window = { 3000, 0 } }):to("cuda")
         for _, l2 in ipairs { "hot", "cold" } do

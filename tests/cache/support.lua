@@ -26,15 +26,15 @@ function M.cache(given)
     return vea.cache(options.merge(usual, given or {}))
 end
 
---- Seeded k and v of `count` tokens that a cache takes, and q with two heads for each of its own.
-function M.tokens(format, count, seed)
+--- Seeded k and v of `count` tokens that a cache takes, and q with `group` (2) heads for each of its own.
+function M.tokens(format, count, seed, group)
     local function draw(stream, heads, channels)
         local shape = { format.batch, heads, count, channels }
         return vea.randn(shape, { seed = seed, stream = stream, dtype = format.dtype })
     end
     return draw(0, format.kv_heads, format.head_dim),
         draw(1, format.kv_heads, format.v_dim),
-        draw(2, (format.group or 2) * format.kv_heads, format.head_dim)
+        draw(2, (group or 2) * format.kv_heads, format.head_dim)
 end
 
 --- Appends seeded tokens.

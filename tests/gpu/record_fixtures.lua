@@ -6,3 +6,5 @@ local folder = arg[1] or "tests/fixtures/runs"
 for name, run_on in pairs(dofile "tests/support/gpu_fixtures.lua") do
     run_on("cuda"):save(folder .. "/" .. name)
 end
+
+require("tests.cache.cases").record(folder)

@@ -119,6 +119,15 @@ local function allocate(buffer, device)
     return memory
 end
 
+--- Those of a vea_kv_cache that is filled in.
+---@param struct any
+---@param format vea.CacheFormat
+---@param memory? vea.Tensor what the struct points into
+---@return vea.Pages
+function M.on(struct, format, memory)
+    return setmetatable({ format = format, struct = struct, memory = memory }, Pages)
+end
+
 ---@param format vea.CacheFormat
 ---@return vea.Pages
 function M.new(format)
@@ -139,7 +148,7 @@ function M.new(format)
     core.call("vea_kv_place", struct, format.total_tokens or 0, buffer)
     local memory = allocate(buffer, format.device)
     core.call("vea_kv_place", struct, format.total_tokens or 0, buffer)
-    return setmetatable({ format = format, struct = struct, memory = memory }, Pages)
+    return M.on(struct, format, memory)
 end
 
 --- A contiguous tensor on the cache's device.
