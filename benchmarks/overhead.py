@@ -24,6 +24,7 @@ PARTS = ("host", "swap", "models", "diffusion")
 ROUNDS = 7
 SHORT_ROUNDS = 35  # the host's speed drifts, so short passes take turns often
 CALLS = 200  # few enough for the GPU's queue to hold, so that the host never waits
+GROWING_CALLS = 10  # cuDNN may build a plan for each
 SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -85,18 +86,18 @@ def host_time(device: str, count: int) -> None:
     }
     print_host_times("one small call", entries, count)
 
-    cache = torch.randn(2, 1, 1, 64 + (count + 1) * ROUNDS, 64, dtype=torch.bfloat16, device=device)
-
-    def decoding(attend: Callable[..., object]) -> Callable[[], object]:
-        query, steps = q[:, :, :1], iter([tuple(cache[..., :n, :]) for n in range(64, cache.size(3))])
-        return lambda: attend(query, *next(steps))
-
+    # No two calls have one length, even of two contenders, since PyTorch keeps a plan for each shape.
     calls: dict[str, Callable[..., object]] = {"PyTorch": scaled_dot_product_attention}
     calls |= {name: partial(vea_torch.attention, variant=name) for name in ("hopper", "auto")}
-    growing: dict[str, tuple[Setting, Callable[[], object]]] = {
-        name: (nullcontext, decoding(call)) for name, call in calls.items()
-    }
-    print_host_times("a call with one more key than the last", growing, count)
+    count = min(count, GROWING_CALLS)
+    cache = torch.randn(2, 1, 1, 64 + len(calls) * (count + 1) * ROUNDS, 64, dtype=q.dtype, device=device)
+    query, steps = q[:, :, :1], iter([tuple(cache[..., :n, :]) for n in range(64, cache.size(3))])
+
+    def step(attend: Callable[..., object]) -> object:
+        return attend(query, *next(steps))
+
+    entries = {name: (nullcontext, partial(step, attend)) for name, attend in calls.items()}
+    print_host_times("a call with one more key than the last", entries, count)
 
 
 def print_host_times(what: str, entries: dict[str, tuple[Setting, Callable[[], object]]], count: int) -> None:

@@ -37,7 +37,7 @@ def parse(known: dict[str, Contender]) -> argparse.Namespace:
     add(
         "--workloads",
         nargs="+",
-        help="grid, models (these two by default), patterns, rule, the start of a name, or a shape such as "
+        help="grid, models (these two by default), patterns, the start of a name, or a shape such as "
         "1,32/8,512x4096,128,causal",
     )
     add("--contenders", nargs="+", choices=known, metavar="NAME", help=f"of {', '.join(known)}")

@@ -1,8 +1,6 @@
 """The problems that are timed."""
 
-import itertools
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -66,30 +64,11 @@ DENSE = Workload("dense-32k", 1, 8, 8, 32768, 32768)
 PATTERNS = ("window", "packed", "blocks", "padding", "padding-10000", "softcap", "sinks", "bias")
 
 
-def _around_the_rule() -> Iterator[Workload]:
-    """Shapes on both sides of each limit of variant="auto"."""
-    for head_dim, causal, length in itertools.product((64, 128, 256), (False, True), (512, 1024, 2048, 4096)):
-        yield Workload("", 8192 // length, 16, 16, length, length, head_dim, causal)
-    for causal, (heads, length) in itertools.product(
-        (False, True), ((8, 1024), (32, 1024), (4, 2048), (16, 2048), (1, 4096), (4, 4096), (1, 16384))
-    ):
-        yield Workload("", 1, heads, heads, length, length, causal=causal)
-    for kv_heads, queries in itertools.product((32, 8), (16, 64, 256, 512, 1024)):
-        yield Workload("", 1, 32, kv_heads, queries, 16384)
-    for head_dim, keys in itertools.product((64, 128), (77, 256, 512, 1024)):
-        yield Workload("", 1, 16, 16, 16384, keys, head_dim)
-    for head_dim in (32, 40, 80, 96, 160, 192):
-        yield Workload("", 2, 16, 16, 4096, 4096, head_dim)
-    for length in (1024, 4096):
-        yield Workload(f"padded-{length}", 4, 16, 16, length, length, pattern="padding")
-
-
 def groups(the_grid: list[Workload]) -> dict[str, list[Workload]]:
     return {
         "grid": the_grid,
         "models": MODELS,
         "patterns": [DENSE, *(DENSE._replace(name=f"{name}-32k", pattern=name) for name in PATTERNS)],
-        "rule": [work._replace(name=work.name or work.shape) for work in _around_the_rule()],
     }
 
 
