@@ -102,6 +102,23 @@ describe('the variant "decode"', function()
         assert.equal("reference pipelined hopper hopper_qk16\tnil\n", result.stdout, result.stderr)
     end)
 
+    it("is judged by a report, which advises more bits where they are needed", function()
+        local path = scratch.folder() .. "/qkv.safetensors"
+        local problem = problem_with { heads = 1, kv_heads = 1, q_len = 64, kv_len = 700 }
+        vea.save(path, { q = problem.q * 4, k = problem.k, v = problem.v })
+        local result = program.run { "report", path, "--causal", "bottom_right", "--bits", "4,8", "--check" }
+        assert.equal(1, result.status, result.stderr)
+        assert.matches("With decode (bits = { 4, 8 })", result.stdout, 1, true)
+        assert.matches("KVCache(batch, kv_heads, head_dim, bits=(8, 8))", result.stdout, 1, true)
+    end)
+
+    it("is timed by vea bench #gpu #timed", function()
+        needs.gpu("decode")
+        local result = program.run { "bench", "--bits=8,4", "--length=1", "--kv-length=900", "--seconds=0.1" }
+        assert.equal(0, result.status, result.stderr)
+        assert.matches("decode +0%.%d+ +%- +%- +%- +%d", result.stdout)
+    end)
+
     it("times a step again and again in a cache of one size #gpu #timed", function()
         needs.gpu("decode")
         local problem = problem_with({ batch = 2, q_len = 1, kv_len = 4096, window = { 3000, 0 } }):to("cuda")

@@ -1,8 +1,8 @@
 --- The variant "decode", which runs a causal problem from a cache. Loading this module registers it.
 
 local decoder = require "vea.cache.decoder"
-local pages = require "vea.cache.pages"
 local options = require "vea.base.options"
+local pages = require "vea.cache.pages"
 local schedule = require "vea.cache.schedule"
 local stages = require "vea.cache.stages"
 local variants = require "vea.attention.variants"
@@ -29,6 +29,13 @@ local function wider(settings)
     return changes
 end
 
+---@param settings table<string, any>
+---@return string
+local function in_pytorch(settings)
+    local call = "cache = vea_torch.KVCache(batch, kv_heads, head_dim, bits=(%d, %d))"
+    return call:format(unpack(pages.widths(settings.bits, "decode: bits")))
+end
+
 variants.register {
     name = M.name,
     kind = "cache",
@@ -49,6 +56,7 @@ variants.register {
         stages = stages.names,
         staged = stages.staged,
         changes = wider,
+        in_pytorch = in_pytorch,
         labels = { k = "K's codes", v = "V's codes", kernel = "The kernel" },
         hints = {
             k = "K's steps are set by the range of a channel in a page, so give K more bits",

@@ -65,6 +65,10 @@ function M.configure(parser)
     for _, name in ipairs { "balance", "rotate", "smooth_q", "one_pass" } do
         parser:flag(flag_of(name), ("Quantize with %s = true."):format(name))
     end
+    parser
+        :option("--bits", "The bits of the cache that `decode` reads: 4, 8 or 16, or K's and V's.")
+        :argname("N[,N]")
+        :convert(require("vea.shell.flags").cache_bits)
     parser:option("--out-dtype", "The dtype of the result."):choices { "bf16", "f16", "f32" }
     parser
         :option("--splits", "The parts that the keys are cut into: auto, where the variant has splits.")
@@ -131,8 +135,8 @@ end
 ---@param asked table<string, any>
 ---@return string[]
 local function variants_for(named, problem, asked)
-    if named[1] then
-        return named
+    if named[1] or asked.bits then
+        return named[1] and named or { "decode" }
     end
     local variants, names = require "vea.attention.variants", {}
     for _, name in ipairs(variants.variants(problem)) do
@@ -185,6 +189,7 @@ function M.run(args)
     local variants, named, rows, status = require "vea.attention.variants", {}, {}, 0
     local asked = options.pick(args, QUANTIZER)
     asked.out_dtype, asked.splits = args.out_dtype, tonumber(args.splits) or args.splits
+    asked.bits = args.bits
     for index, word in ipairs(args.variant) do
         named[index] = require("vea.user_kernels.load").variant(word)
     end

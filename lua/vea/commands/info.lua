@@ -24,7 +24,8 @@ local function attributes_table()
     local of_kernels = require "vea.attention.attributes"
     local variants, rows = require "vea.attention.variants", {}
     for _, name in ipairs(variants.variants()) do
-        for _, capture in ipairs(variants.gpu_support(name) and { false, "clocks", true } or {}) do
+        local has_kernel = variants.find(name).handle and variants.gpu_support(name)
+        for _, capture in ipairs(has_kernel and { false, "clocks", true } or {}) do
             local attributes, row =
                 of_kernels.attributes(name, { capture = capture }), { name, tostring(capture) }
             for _, field in ipairs(of_kernels.names) do
@@ -75,6 +76,7 @@ function M.run()
         print(reason)
     end
 
+    variants.find("decode") -- which is listed from now on
     local rows = {}
     for index, name in ipairs(variants.variants()) do
         local variant = variants.find(name)

@@ -14,6 +14,7 @@ local variants = require "vea.attention.variants"
 ---@field labels? table<string, string> for a stage: its name in a report
 ---@field like? string the variant whose stages stand in for its own
 ---@field python? string the source that names it to `vea_torch.swap`
+---@field in_pytorch? fun(options: table): string the source that uses it there, if `swap` does not
 ---@field rounding? table a vea_p_rounding; only an arithmetic with a CPU model has one
 ---@field wide_qk? boolean whether Q and K have 16 bits
 ---@field score_floor? number the maximum that a row starts with

@@ -49,6 +49,7 @@ local READING =
 M.schema = options.merge(READING, problems.quantize_schema, {
     bound = { type = "number", above = 0, default = require("vea.compare.stretches").bound },
     variant = { type = "string" },
+    bits = { type = "integer|table" },
     device = { one_of = { "auto", "cpu", "cuda" }, default = "auto" },
     worst_heads = { type = "integer", min = 1, max = 1000, default = 6 },
     last_rows = { type = "integer", min = 1 },
@@ -91,6 +92,7 @@ end
 --- `source` is a file, as for `vea.load_problems`, or a list of `{ name, problem }`. Options:
 ---   bound        the rel-L1 against FP64 that each head may have: 0.1
 ---   variant      what to judge, with the options of `problem:quantize`; other settings are tried beside it
+---   bits         judge the variant "decode", with a cache of these bits
 ---   worst_heads  how many heads get an error budget: 6
 ---   last_rows    measure only so many query rows, the last of each call
 ---   device       as in `vea.run`
@@ -102,7 +104,8 @@ function M.report(source, given)
     options.value(source, { type = "string|table|problem" }, "vea.report: the recording")
     local checked = options.check(given, M.schema, "vea.report")
     local quantizer, reading = options.pick(checked, problems.quantize_schema), options.pick(checked, READING)
-    local word = checked.variant or variants.default()
+    quantizer.bits = checked.bits
+    local word = checked.variant or checked.bits and "decode" or variants.default()
     local job = {
         settings = settings.candidates(kernels.variant(word), quantizer, checked.device),
         bound = checked.bound,

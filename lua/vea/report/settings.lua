@@ -110,6 +110,10 @@ local function neighbours(variant, base)
         end
         offer(found.features.q_granularity, "q_granularity", "row")
     end
+    local own_changes = arithmetics.of_variant(variant).changes
+    for _, changes in ipairs(own_changes and own_changes(resolved) or {}) do
+        list[#list + 1] = options.merge(base, changes)
+    end
     for _, name in ipairs(options.names(base)) do
         list[#list + 1] = options.merge(base)
         list[#list][name] = nil
@@ -181,6 +185,10 @@ end
 ---@param skip string[]
 ---@return string
 function M.as_python(setting, skip)
+    local in_pytorch = arithmetics.of_variant(setting.variant).in_pytorch
+    if in_pytorch then
+        return in_pytorch(setting.all_options)
+    end
     local arguments, names =
         { arithmetics.of_variant(setting.variant).python or json.encode(setting.word or setting.variant) }, {}
     for index, name in ipairs(skip) do

@@ -119,6 +119,15 @@ local function sample_path()
     return paths.exists(beside_script) and beside_script or paths.experiments() .. SAMPLE
 end
 
+--- Converts the word of `--bits` for a cache: one width, or those of K and V with a comma between them.
+---@param word string
+---@return integer|integer[]|nil bits, string? failure
+function M.cache_bits(word)
+    local k, v = word:match("^(%d+),(%d+)$")
+    local bits = k and { tonumber(k), tonumber(v) } or tonumber(word:match("^%d+$"))
+    return bits, ("--bits must be 4, 8 or 16, or a pair such as 8,4, not '%s'"):format(word)
+end
+
 --- The problems that the "input" flags ask for, as `vea.load_problems` gives them. Without --input, those
 --- of the sample: three layers of a small language model.
 ---@param args table<string, any>
