@@ -117,6 +117,19 @@ describe("a sweep's results", function()
         assert.matches("^ +error\n.*\n +step\n", text)
     end)
 
+    it("plot a measured column along the axis that it changes with", function()
+        local function measure(point)
+            return { bits = point.format ~= "c" and point.format:byte() or nil, error = 1 }
+        end
+        local formats = { format = { "b", "a", "c", "d" } }
+        assert.not_matches(
+            "■",
+            vea.sweep({ axes = formats, run = measure }):plot({ x = "bits", y = "error" }):text()
+        )
+        local results = vea.sweep { axes = { formats, { kind = { "one", "two" } } }, run = measure }
+        assert.matches("● one   ■ two$", results:plot({ x = "bits", y = "error" }):text())
+    end)
+
     it("save as CSV in full precision, where a formula stays text", function()
         assert.equal(
             "kind,step,error\n'=1+1,1,0.30000000000000004\n'=1+1,2,-inf\n'=1+1,3,0.1\n",

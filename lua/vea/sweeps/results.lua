@@ -162,8 +162,9 @@ function Results:pivot(given)
 end
 
 --- A line chart of the results. `x` is a column, by default the last axis of numbers, and `y` a column, by
---- default the first measurement. Each combination of the other axes is a line, and `panel` names an axis
---- whose values each get a chart. Takes vea.chart's `log_x`, `log_y`, `limit`, `title`, labels and size.
+--- default the first measurement. Each combination of the other axes is a line; a measured `x`
+--- stands for the axis that it changes with. `panel` names an axis whose values each get a chart.
+--- Takes vea.chart's `log_x`, `log_y`, `limit`, `title`, labels and size.
 ---@param given? table
 ---@return vea.Picture
 function Results:plot(given)

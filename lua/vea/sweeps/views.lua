@@ -232,6 +232,29 @@ local function line_name(row, names)
     return parts[1] and table.concat(parts, ", ")
 end
 
+--- The column itself if it is an axis. Otherwise the axis that it changes most with.
+---@param results vea.Results
+---@param column string
+---@param panel? string
+---@return string?
+local function axis_behind(results, column, panel)
+    local best, most = nil, 1
+    for _, axis in ipairs(results.axes) do
+        if axis == column then
+            return axis
+        end
+        local others = {}
+        for _, other in ipairs(results.axes) do
+            others[#others + 1] = other ~= axis and other or nil
+        end
+        local points_on_a_line = #group(results, { column, unpack(others) }) / #group(results, others)
+        if axis ~= panel and points_on_a_line > most then
+            best, most = axis, points_on_a_line
+        end
+    end
+    return best
+end
+
 --- See `results:plot`.
 ---@param results vea.Results
 ---@param given any
@@ -248,9 +271,11 @@ function M.plot(results, given, caller)
     x, y = settings.x or x, settings.y or y or errors.raise("%s: no measurement is a number", caller)
     M.column_names(results, { x, y, settings.panel }, caller)
 
-    local by, panels = {}, {}
+    -- A measured x changes along some axis, so the lines run along that one.
+    local along, by, panels = axis_behind(results, x, settings.panel), {}, {}
     for _, axis in ipairs(results.axes) do
-        by[#by + 1] = axis ~= x and axis ~= settings.panel and #group(results, { axis }) > 1 and axis or nil
+        by[#by + 1] = axis ~= along and axis ~= settings.panel and #group(results, { axis }) > 1 and axis
+            or nil
     end
     for index, rows in ipairs(group(results, { settings.panel })) do
         panels[index] = { title = line_name(rows[1], { settings.panel }), series = {} }
