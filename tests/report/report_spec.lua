@@ -189,6 +189,14 @@ describe("vea report", function()
         assert.matches("The bound is 50%.", result.stdout, 1, true)
     end)
 
+    it("takes --one-pass and --no-one-pass", function()
+        local path = recordings.save { a = layer() }
+        for flag, one_pass in pairs { ["--one-pass"] = true, ["--no-one-pass"] = false } do
+            local want = tostring(vea.report(path, { one_pass = one_pass, device = "cpu" }))
+            assert.matches(want, program.run({ "report", path, flag, "--device", "cpu" }).stdout, 1, true)
+        end
+    end)
+
     it("refuses wrong usage and wrong files before any work", function()
         local path = recordings.save { a = layer() }
         for _, case in ipairs {

@@ -23,6 +23,11 @@ local function configure(parser)
     parser:flag("--balance", "Judge it with the channels of Q and K evened out.")
     parser:flag("--rotate", "Judge it with Q and K rotated.")
     parser:flag("--no-smooth-k", "Judge it with K's mean left in."):target("smooth_k"):action("store_false")
+    parser:flag("--one-pass", "Judge it with K and V quantized in one pass.")
+    parser
+        :flag("--no-one-pass", "Judge it with a survey before that.")
+        :target("one_pass")
+        :action("store_false")
     parser:option("--granularity", "Judge it with these groups."):choices { "block", "warp", "thread" }
     parser
         :option("--q-granularity", "Judge it with these groups for Q.")
