@@ -1,4 +1,8 @@
-/* FP64 attention with chosen roundings switched on. */
+/* FP64 attention with some of a kernel's roundings switched on.
+ *
+ * The recipe engine could do this from dequantized copies of Q, K and V, whereas this file reads the codes a
+ * tile at a time. On one EPYC thread, a head's four stages took that way 1.35 times as long at 256 x 256,
+ * 1.1 to 1.3 times at 64 and 1 queries x 32,768 keys, and 0.8 times at 2,048 x 2,048. */
 #include "analysis/history.h"
 #include "analysis/rounding.h"
 #include "fail.h"
