@@ -1,11 +1,11 @@
--- Every ready recipe on real tensors, as error against bits; and three claims of the SageAttention papers.
+-- The ready recipes of kernels on real tensors, as error against bits; and three claims of SageAttention.
 local flags = require "vea.shell.flags"
 local vea = require "vea"
 
 local parser = flags.parser("Compare the ready recipes.", { "input", "device", "sweep" })
 local args = parser:parse()
 
--- Each line of the chart, from the fewest bits to the most.
+-- Each line of the chart, from the fewest bits to the most. vea-compare-caches has the recipes for caches.
 local lines = {
     { "sage3", "sage2_int4", "sage2_int8", "sage1" },
     { "mxfp4", "nvfp4", "mxfp8" },
@@ -37,8 +37,10 @@ local claims = {
 }
 
 local names, variants = {}, {}
-for name, variant in pairs(vea.recipes) do
-    names[#names + 1], variants[name] = name, variant
+for _, line in ipairs(lines) do
+    for _, name in ipairs(line) do
+        names[#names + 1], variants[name] = name, vea.recipes[name]
+    end
 end
 table.sort(names)
 local ready = { unpack(names) }

@@ -21,7 +21,7 @@ def main() -> None:
 
 def _with_pytorch(command: str) -> None:
     if importlib.util.find_spec("torch") is None:
-        sys.exit(f"vea-{command} needs PyTorch: pip install torch transformers")
+        sys.exit(f"vea-{command.replace('_', '-')} needs PyTorch: pip install torch transformers")
     importlib.import_module(f"vea_torch.commands.{command}").main()
 
 
@@ -31,3 +31,7 @@ def record() -> None:
 
 def perplexity() -> None:
     _with_pytorch("perplexity")
+
+
+def compare_caches() -> None:
+    _with_pytorch("compare_caches")

@@ -7,6 +7,7 @@
 #include "fail.h"
 #include "mask/mask.h"
 #include "recipe/planes.h"
+#include "recipe/recent.h"
 #include "recipe/workspace.h"
 #include "system/memory.h"
 #include "tensor/argument.h"
@@ -37,12 +38,36 @@ static int32_t slab_rows_of(const vea_recipe_setting *setting, int32_t operand) 
     return operand == Q ? VEA_MAX_AXIS : (int32_t)vea_pieces(GPU_SLAB_KEYS, tile_keys) * tile_keys;
 }
 
-static void carve_rounding(vea_plane *plane, vea_device device, vea_carver *carver) {
-    vea_carve_tables(plane, device, carver);
+static void carve_rounding(vea_plane *plane, bool is_stored, vea_device device, vea_carver *carver) {
+    vea_carve_tables(plane, is_stored || vea_rounds_by_block(&plane->rounder), device, carver);
     if (device.kind == VEA_CPU)
         return;
     plane->pitch *= (int32_t)vea_pieces(plane->columns, plane->pitch);
     plane->values = vea_carve(carver, (double)vea_held_size(plane));
+}
+
+/* A step of decoding has a few rows, whose keys come from a cache. */
+static int32_t what_to_restore(const vea_arithmetic *arithmetic, const vea_sequence *sequence,
+                               int32_t operand) {
+    const bool is_step = sequence->rows < VEA_SUBTILE_ROWS && sequence->keys > sequence->rows;
+    const bool meets_rounded_keys =
+        arithmetic->q_mean_keys == VEA_KEYS_BY_SHAPE ? is_step : arithmetic->q_mean_keys == VEA_ROUNDED_KEYS;
+    if (operand == V)
+        return arithmetic->rotate_v ? VEA_ROTATES_BACK : VEA_RESTORES_NOTHING;
+    const bool restores = operand == Q ? arithmetic->smooth_q && meets_rounded_keys : arithmetic->rope.is_on;
+    return restores ? VEA_RESTORES_MEAN : VEA_RESTORES_NOTHING;
+}
+
+/* A cache rounded each block when it was whole, so the keys that have since left a window still count. */
+static void keep_exact_keys(const vea_recipe_setting *setting, int64_t head, vea_plane *plane,
+                            vea_carver *carver) {
+    const vea_exact_keys *exact = &setting->job.arithmetic.exact;
+    plane->reach.from = exact->block ? plane->reach.from / exact->block * exact->block : 0;
+    plane->exact_rows = exact->first;
+    plane->first_random_row = head * VEA_MAX_AXIS; /* which stays as the sequence grows */
+    plane->unrounded = vea_carve(carver, (double)plane->rows * plane->columns);
+    if (setting->device.kind != VEA_CPU)
+        plane->unrounded_values = vea_carve(carver, (double)vea_held_size(plane));
 }
 
 static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence *sequence, int32_t operand,
@@ -63,7 +88,8 @@ static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence
         .first_row = (sequence->batch * tensor->shape[1] + head) * tensor->shape[2] + first,
         .nonfinite = batch->nonfinite ? batch->nonfinite + operand : NULL,
         .mean_rows = operand == Q ? arithmetic->q_mean_rows : INT32_MAX,
-        .rotates = operand != V && arithmetic->rotate,
+        .rotates = operand == V ? arithmetic->rotate_v : arithmetic->rotate,
+        .restores = what_to_restore(arithmetic, sequence, operand),
         .rounder = operand == Q   ? arithmetic->q
                    : operand == K ? arithmetic->k
                                   : arithmetic->v,
@@ -76,7 +102,21 @@ static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence
         plane.squares = vea_carve(carver, columns);
         plane.factors = vea_carve(carver, columns);
     }
-    carve_rounding(&plane, setting->device, carver);
+    plane.first_random_row = plane.first_row;
+    if (operand == K)
+        plane.rope = arithmetic->rope;
+    if (plane.rounder.is_function && setting->given[operand])
+        plane.given = setting->given[operand] + vea_place_of(&plane, 0, 0);
+    const bool has_exact_keys = operand != Q && arithmetic->exact.is_on;
+    carve_rounding(&plane, has_exact_keys || plane.restores || plane.given, setting->device, carver);
+    if (has_exact_keys)
+        keep_exact_keys(setting, sequence->index * tensor->shape[1] + head, &plane, carver);
+    return plane;
+}
+
+/* The plane as the attention meets it: a mean that was restored is no longer owed. */
+static vea_plane as_attended(vea_plane plane) {
+    plane.means = plane.restores == VEA_RESTORES_MEAN ? NULL : plane.means;
     return plane;
 }
 
@@ -103,9 +143,14 @@ static void complete_head(const vea_recipe_setting *setting, vea_recipe_head *he
         head->p_inner = carve_survey(arithmetic, sequence, &arithmetic->p.inner, carver);
         head->p_outer = carve_survey(arithmetic, sequence, &arithmetic->p.outer, carver);
     }
+    if (arithmetic->skip_rows)
+        head->tile_states = vea_carve(carver, (double)vea_pieces(sequence->rows, arithmetic->skip_rows) *
+                                                  vea_tile_count(arithmetic, sequence->keys));
+    if (arithmetic->exact.is_on)
+        head->rounded_keys = (int32_t *)vea_carve(carver, sequence->rows / 2.0);
     if (setting->device.kind == VEA_CPU)
         return;
-    if (arithmetic->smooth_q)
+    if (arithmetic->smooth_q && !head->q.restores)
         head->key_offsets =
             vea_carve(carver, (double)vea_mean_count(&head->q) * vea_most_slab_rows(&head->k));
     head->sums =
@@ -125,10 +170,10 @@ static vea_plane output_plane(const vea_recipe_setting *setting, const vea_recip
     plane.source = plane.target =
         (vea_matrix){vea_out_row(job, head, head->rows.from), job->out_stride[2], 1, VEA_F64};
     plane.rows = plane.reach.to = rows;
-    plane.first_row = head->q.first_row + head->rows.from;
+    plane.first_row = plane.first_random_row = head->q.first_row + head->rows.from;
     plane.rounder = job->arithmetic.output;
     plane.slab_rows = setting->device.kind == VEA_CPU ? vea_slab_rows_for(&plane) : rows;
-    carve_rounding(&plane, setting->device, carver);
+    carve_rounding(&plane, false, setting->device, carver);
     return plane;
 }
 
@@ -145,8 +190,8 @@ static void lay_out(const vea_recipe_batch *batch, const kv_head *unit, int32_t 
         planes[VEA_FIRST_Q_PLANE + member] = operand_plane(batch, &unit->sequence, Q, index, carver);
         batch->heads[at] = (vea_recipe_head){.sequence = unit->sequence,
                                              .head = index,
-                                             .q = planes[VEA_FIRST_Q_PLANE + member],
-                                             .k = planes[VEA_K_PLANE],
+                                             .q = as_attended(planes[VEA_FIRST_Q_PLANE + member]),
+                                             .k = as_attended(planes[VEA_K_PLANE]),
                                              .v = planes[VEA_V_PLANE]};
         complete_head(batch->setting, &batch->heads[at], carver);
         batch->outputs[at] = output_plane(batch->setting, &batch->heads[at], carver);
@@ -186,9 +231,44 @@ static vea_status find_live_keys(const vea_recipe_setting *setting, const kv_hea
     if (!k->live || k->rows == 0)
         return VEA_OK;
     VEA_TRY(vea_host_alloc(k->rows, "the keys that are seen", &live));
-    vea_find_live_keys(&setting->host_mask, &unit->sequence, unit->index, (vea_span){0, k->rows}, live);
+    vea_mask mask = setting->host_mask;
+    if (setting->job.arithmetic.exact.is_on) /* see keep_exact_keys */
+        mask.left = mask.q_len > mask.kv_len ? mask.q_len : mask.kv_len;
+    vea_find_live_keys(&mask, &unit->sequence, unit->index, (vea_span){0, k->rows}, live);
     const vea_status status = move_bytes(setting->device, (void *)k->live, live, k->rows);
     free(live);
+    return status;
+}
+
+static vea_status find_rounded_keys(const vea_recipe_setting *setting, const vea_recipe_head *head) {
+    const size_t bytes = head->sequence.rows * sizeof(int32_t);
+    int32_t *counts;
+    if (!head->rounded_keys)
+        return VEA_OK;
+    VEA_TRY(vea_host_alloc(bytes, "the keys that are rounded", &counts));
+    vea_status status =
+        vea_count_rounded_keys(&setting->job.arithmetic.exact, &setting->host_mask, head, counts);
+    if (status == VEA_OK)
+        status = move_bytes(setting->device, head->rounded_keys, counts, bytes);
+    free(counts);
+    return status;
+}
+
+/* Of the blocks that hold the wanted rows. */
+static vea_status count_tiles(const vea_recipe_setting *setting, const vea_recipe_head *head) {
+    const vea_arithmetic *arithmetic = &setting->job.arithmetic;
+    double *states;
+    if (!head->tile_states || head->sequence.keys == 0)
+        return VEA_OK;
+    const double *first = vea_tile_state(arithmetic, head, head->rows.from, 0);
+    const int64_t count =
+        vea_tile_state(arithmetic, head, head->rows.to - 1, vea_tile_count(arithmetic, head->sequence.keys)) -
+        first;
+    VEA_TRY(vea_host_alloc(count * sizeof *states, "the skipped tiles", &states));
+    const vea_status status = move_bytes(setting->device, states, first, count * sizeof *states);
+    for (int64_t i = 0; i < count && status == VEA_OK; i++)
+        setting->tiles[(int32_t)states[i]]++;
+    free(states);
     return status;
 }
 
@@ -216,8 +296,12 @@ static vea_status run_batch(vea_recipe_batch *batch, const kv_head *units, vea_b
     vea_status status = VEA_OK;
     for (int32_t place = 0; place < batch->kv_heads && status == VEA_OK; place++)
         status = find_live_keys(batch->setting, &units[place], &batch->heads[place * batch->group].k);
+    for (int32_t i = 0; i < batch->head_count && status == VEA_OK; i++)
+        status = find_rounded_keys(batch->setting, &batch->heads[i]);
     if (status == VEA_OK)
         status = work(batch, context);
+    for (int32_t i = 0; i < batch->head_count && status == VEA_OK; i++)
+        status = count_tiles(batch->setting, &batch->heads[i]);
     if (status == VEA_OK && !batch->setting->allows_nonfinite)
         status = refuse_nonfinite(batch);
     vea_return_workspace(&workspace);

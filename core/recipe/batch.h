@@ -11,7 +11,9 @@ typedef struct vea_recipe_setting {
     vea_mask host_mask;
     vea_device device;
     vea_tensor operands[3]; /* Q, K and V, as [batch, head, row, channel] */
+    const double *given[3]; /* what the caller's functions made of them */
     bool allows_nonfinite;
+    int64_t *tiles; /* with `skip`: counts the tiles in each state, on the host */
 } vea_recipe_setting;
 
 /* The three arrays are on the host, each right after the other, and point into the workspace. */
@@ -30,10 +32,5 @@ typedef vea_status vea_batch_work(const vea_recipe_batch *batch, const void *con
 
 /* Lends each batch that job.work meets to `work`, and refuses what that found to be not finite. */
 vea_status vea_for_each_batch(const vea_recipe_setting *setting, vea_batch_work *work, const void *context);
-
-/* Whether P's scales take a pass of their own. */
-static inline bool vea_surveys_p(const vea_rounder *p) {
-    return p->scale != VEA_NO_SCALE && (vea_needs_survey(&p->inner) || vea_needs_survey(&p->outer));
-}
 
 #endif

@@ -27,9 +27,9 @@ typedef struct row_block {
     const vea_recipe_head *head;
     int32_t subtile_count;
     vea_recipe_subtile subtiles[MOST_BLOCK_ROWS / VEA_SUBTILE_ROWS];
-    vea_subtile_line *scores, *biases;
+    vea_subtile_line *scores, *exact_scores, *biases;
     vea_subtile_line *q_means, *key_offsets; /* each lane stands for one of the block's means of Q */
-    vea_slab q, k, v;
+    vea_slab q, k, v, unrounded_k, unrounded_v;
 } row_block;
 
 static vea_subtile_line *carve_lines(vea_carver *carver, int32_t count) {
@@ -62,24 +62,11 @@ static void carve_block(row_block *block, vea_carver *carver) {
     block->q = carve_slab(carver, &head->q);
     block->k = carve_slab(carver, &head->k);
     block->v = carve_slab(carver, &head->v);
-}
-
-/* The last steps for a centred slab; or its values from the caller's tensor, if there is one. */
-static void finish_slab(const vea_slab *slab, const vea_tensor *given) {
-    if (!vea_given(given)) {
-        vea_slab_mix(slab);
-        vea_slab_round(slab);
+    if (!arithmetic->exact.is_on)
         return;
-    }
-    vea_plane plane = *slab->plane;
-    const int64_t row = (int64_t)plane.first_row, head = row / given->shape[2];
-    const int64_t offset = head / given->shape[1] * given->stride[0] +
-                           head % given->shape[1] * given->stride[1] +
-                           row % given->shape[2] * given->stride[2];
-    plane.source = (vea_matrix){(char *)given->data + offset * vea_dtype_size(given->dtype), given->stride[2],
-                                given->stride[3], given->dtype};
-    plane.nonfinite = NULL;
-    vea_slab_read(&(vea_slab){&plane, slab->rows, slab->values, slab->room});
+    block->exact_scores = carve_lines(carver, keys);
+    block->unrounded_k = carve_slab(carver, &head->k);
+    block->unrounded_v = carve_slab(carver, &head->v);
 }
 
 static void transpose(const vea_slab *q, vea_subtile_line *subtile) {
@@ -119,7 +106,7 @@ static void start_subtile(row_block *block, int32_t index, int32_t first_row) {
     for (int32_t channel = 0; head->q.means && channel < head->q.columns; channel++)
         block->q_means[channel][lane_of_mean(block, subtile)] = vea_means_of(&head->q, first_row)[channel];
     vea_slab_centre(&block->q);
-    finish_slab(&block->q, &block->pass->options->q);
+    vea_slab_finish(&block->q);
     transpose(&block->q, subtile->q);
 }
 
@@ -135,38 +122,43 @@ static void multiply_by_keys(const vea_slab *k, vea_subtile_line *subtile, int32
 }
 
 static void load_tile(row_block *block, vea_span keys) {
-    block->k.rows = block->v.rows = keys;
-    vea_slab_read(&block->k);
-    vea_slab_centre(&block->k);
-    if (block->head->q.means)
-        multiply_by_keys(&block->k, block->q_means, block->head->q.columns, block->key_offsets);
-    finish_slab(&block->k, &block->pass->options->k);
-    if (block->pass->job.surveys)
-        return;
-    vea_slab_read(&block->v);
-    vea_slab_centre(&block->v);
-    finish_slab(&block->v, &block->pass->options->v);
-}
-
-static void see_scores(const vea_recipe_tile *tile, int32_t checkpoint, double past_the_end) {
-    const int32_t tile_keys = tile->job->arithmetic.tile_keys;
-    const vea_span rows = tile->subtile->rows;
-    for (int32_t row = rows.from; tile->job->checkpoints[checkpoint] && row < rows.to; row++) {
-        double *seen = vea_seen_at(tile->job, tile->head, checkpoint, tile->index, row, tile_keys);
-        for (int32_t key = 0; seen && key < tile_keys; key++)
-            seen[key] = key < tile->keys ? tile->scores[key][row - rows.from] : past_the_end;
+    const vea_recipe_head *head = block->head;
+    block->k.rows = block->v.rows = block->unrounded_k.rows = block->unrounded_v.rows = keys;
+    if (head->q.means) {
+        vea_slab_read(&block->k);
+        vea_slab_centre(&block->k);
+        multiply_by_keys(&block->k, block->q_means, head->q.columns, block->key_offsets);
+        vea_slab_finish(&block->k);
+    } else {
+        vea_slab_load(&block->k);
+    }
+    if (block->pass->job.pass == VEA_ATTENDS)
+        vea_slab_load(&block->v);
+    if (head->rounded_keys) {
+        vea_slab_fetch(&block->unrounded_k, head->k.unrounded);
+        vea_slab_fetch(&block->unrounded_v, head->v.unrounded);
     }
 }
 
-static void see_state(const vea_recipe_tile *tile) {
+static void record_scores(const vea_recipe_tile *tile, int32_t checkpoint, double past_the_end) {
+    const int32_t tile_keys = tile->job->arithmetic.tile_keys;
+    const vea_span rows = tile->subtile->rows;
+    for (int32_t row = rows.from; tile->job->checkpoints[checkpoint] && row < rows.to; row++) {
+        double *place = vea_record_at(tile->job, tile->head, checkpoint, tile->index, row, tile_keys);
+        for (int32_t key = 0; place && key < tile_keys; key++)
+            place[key] = key < tile->keys ? tile->scores[key][row - rows.from] : past_the_end;
+    }
+}
+
+static void record_state(const vea_recipe_tile *tile) {
     const vea_recipe_subtile *subtile = tile->subtile;
     for (int32_t row = subtile->rows.from, lane = 0; row < subtile->rows.to; row++, lane++) {
-        vea_see_softmax(tile->job, tile->head, tile->index, row, subtile->reference[lane],
-                        tile->rescale[lane], subtile->denominator[lane]);
+        vea_record_softmax(tile->job, tile->head, tile->index, row, subtile->reference[lane],
+                           tile->rescale[lane], subtile->denominator[lane]);
         for (int32_t channel = 0; channel < tile->head->v.columns; channel++)
-            vea_see_sums(tile->job, tile->head, tile->index, row, channel,
-                         vea_subtile_sum(subtile, channel, lane), subtile->accumulator[channel][lane],
-                         tile->sum[lane], subtile->denominator[lane]);
+            vea_record_sums(tile->job, tile->head, tile->index, row, channel,
+                            vea_subtile_sum(subtile, channel, lane), subtile->accumulator[channel][lane],
+                            tile->sum[lane], subtile->denominator[lane]);
     }
 }
 
@@ -176,7 +168,7 @@ static void round_p(const cpu_pass *pass, vea_recipe_tile *tile) {
                           .rank = 2,
                           .shape = {tile->subtile->rows.to - tile->subtile->rows.from, tile->keys},
                           .stride = {1, VEA_SUBTILE_ROWS}};
-    if (!pass->options->p_function)
+    if (!pass->job.arithmetic.p.is_function)
         vea_tile_round(tile);
     else if (!*pass->stopped && !pass->options->p_function(pass->options->p_context, &p))
         *pass->stopped = true;
@@ -185,10 +177,18 @@ static void round_p(const cpu_pass *pass, vea_recipe_tile *tile) {
 static void attend(const row_block *block, vea_recipe_tile *tile) {
     const vea_recipe_job *job = tile->job;
     multiply_by_keys(&block->k, tile->subtile->q, block->head->q.columns, tile->scores);
+    if (tile->exact_scores) {
+        multiply_by_keys(&block->unrounded_k, tile->subtile->q, block->head->q.columns, tile->exact_scores);
+        vea_tile_take_exact(tile);
+    }
     vea_tile_logits(tile);
-    see_scores(tile, VEA_SEEN_QK, -INFINITY);
+    if (job->pass == VEA_SURVEYS_TILES) {
+        vea_tile_vote_to_skip(tile);
+        return;
+    }
+    record_scores(tile, VEA_RECORDED_QK, -INFINITY);
     vea_tile_weigh(tile);
-    if (job->surveys) {
+    if (job->pass == VEA_SURVEYS_P) {
         vea_tile_survey(tile);
         return;
     }
@@ -197,29 +197,57 @@ static void attend(const row_block *block, vea_recipe_tile *tile) {
     round_p(block->pass, tile);
     if (job->arithmetic.rounded_denominator)
         vea_tile_sum(tile);
-    see_scores(tile, VEA_SEEN_P, 0);
-    vea_tile_add_values(tile, block->v.values);
+    record_scores(tile, VEA_RECORDED_P, 0);
+    vea_tile_add_values(tile, block->v.values, block->unrounded_v.values);
     if (vea_captures_tile(job, tile->index))
-        see_state(tile);
+        record_state(tile);
+}
+
+/* Gives what some rows see of a tile, once `skip` has had its say. Unless that is all of it, fills `biases`.
+ */
+static vea_tile_kind mask_tile(const row_block *block, int32_t first_row, int32_t index, vea_span keys) {
+    const vea_recipe_job *job = &block->pass->job;
+    const vea_recipe_head *head = block->head;
+    const vea_head_mask mask = {.mask = &job->mask, .sequence = head->sequence, .head = head->head};
+    const vea_tile_kind kind = vea_mask_tile(&mask, (vea_span){first_row, first_row + VEA_SUBTILE_ROWS}, keys,
+                                             &(vea_bias_tile){block->biases[0], 1, VEA_SUBTILE_ROWS});
+    bool hides[VEA_SUBTILE_ROWS];
+    int32_t hidden = 0;
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
+        hidden += hides[lane] =
+            kind == VEA_TILE_SKIPPED || vea_skips_tile(job, head, first_row + lane, index);
+    if (hidden == 0)
+        return kind;
+    if (hidden == VEA_SUBTILE_ROWS && !vea_captures_tile(job, index))
+        return VEA_TILE_SKIPPED;
+    for (int32_t key = 0; key < keys.to - keys.from; key++) {
+        double *line = block->biases[key];
+        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
+            line[lane] = hides[lane] ? -INFINITY : kind == VEA_TILE_FULL ? 0 : line[lane];
+    }
+    return VEA_TILE_BIASED;
+}
+
+static bool has_exact_keys(const vea_recipe_head *head, vea_span rows, vea_span keys) {
+    for (int32_t row = rows.from; head->rounded_keys && row < rows.to; row++) {
+        if (head->rounded_keys[row] < keys.to)
+            return true;
+    }
+    return false;
 }
 
 static void visit_tile(row_block *block, int32_t index) {
     const vea_recipe_job *job = &block->pass->job;
     const vea_recipe_head *head = block->head;
-    const vea_head_mask mask = {.mask = &job->mask, .sequence = head->sequence, .head = head->head};
     const int32_t first_key = index * job->arithmetic.tile_keys;
     const vea_span keys = {first_key,
                            vea_smaller(first_key + job->arithmetic.tile_keys, head->sequence.keys)};
     bool is_loaded = false;
     for (int32_t i = 0; i < block->subtile_count; i++) {
-        const int32_t first_row = block->subtiles[i].rows.from;
-        const vea_tile_kind kind =
-            vea_mask_tile(&mask, (vea_span){first_row, first_row + VEA_SUBTILE_ROWS}, keys,
-                          &(vea_bias_tile){block->biases[0], 1, VEA_SUBTILE_ROWS});
-        if (kind == VEA_TILE_SKIPPED && !vea_captures_tile(job, index))
+        const vea_span rows = block->subtiles[i].rows;
+        const vea_tile_kind kind = mask_tile(block, rows.from, index, keys);
+        if (kind == VEA_TILE_SKIPPED)
             continue;
-        for (int32_t at = 0; kind == VEA_TILE_SKIPPED && at < (keys.to - keys.from) * VEA_SUBTILE_ROWS; at++)
-            block->biases[at / VEA_SUBTILE_ROWS][at % VEA_SUBTILE_ROWS] = -INFINITY;
         if (!is_loaded)
             load_tile(block, keys);
         is_loaded = true;
@@ -231,6 +259,7 @@ static void visit_tile(row_block *block, int32_t index) {
                           .first_key = first_key,
                           .keys = keys.to - keys.from,
                           .scores = block->scores,
+                          .exact_scores = has_exact_keys(head, rows, keys) ? block->exact_scores : NULL,
                           .next_q = block->subtiles[(i + 1) % block->subtile_count].q,
                           .biases = kind == VEA_TILE_FULL ? NULL : block->biases,
                           .key_offsets =
@@ -249,7 +278,7 @@ static void finish_row(const row_block *block, const vea_recipe_subtile *subtile
     job->lse[vea_slot_in(&job->work, head, 0, 1, row)] =
         vea_lse_with_sink(&job->mask, head->head,
                           has_visible_key ? subtile->reference[lane] + log(denominator) : -INFINITY, &kept);
-    vea_see_value(job, head, VEA_SEEN_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
+    vea_record_value(job, head, VEA_RECORDED_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
     for (int32_t channel = 0; has_visible_key && channel < head->v.columns; channel++)
         out[channel] =
             (vea_subtile_sum(subtile, channel, lane) / denominator + vea_v_mean(head, channel)) * kept;
@@ -274,7 +303,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
     const vea_span tiles = vea_tiles_to_visit(&pass->job, head, rows);
     for (int32_t tile = tiles.from; tile < tiles.to && !vea_interrupt_requested() && !*pass->stopped; tile++)
         visit_tile(&block, tile);
-    for (int32_t i = 0; !pass->job.surveys && i < block.subtile_count; i++) {
+    for (int32_t i = 0; pass->job.pass == VEA_ATTENDS && i < block.subtile_count; i++) {
         const vea_span own = block.subtiles[i].rows;
         for (int32_t row = vea_clamp(own.from, all.from, all.to); row < vea_smaller(own.to, all.to); row++)
             finish_row(&block, &block.subtiles[i], row);
@@ -318,7 +347,7 @@ vea_status vea_prepare_on_cpu(const vea_recipe_batch *batch) {
         for (int32_t channel = 0; planes->factors && channel < planes->columns; channel++)
             vea_balance_channel(planes, batch->group, channel);
     }
-    return vea_planes_measure(batch->planes, batch->plane_count);
+    return vea_planes_prepare(batch->planes, batch->plane_count);
 }
 
 vea_status vea_recipe_on_cpu(const vea_recipe_batch *batch, const void *options) {
@@ -326,16 +355,16 @@ vea_status vea_recipe_on_cpu(const vea_recipe_batch *batch, const void *options)
     cpu_pass pass = {.job = batch->setting->job, .options = options, .stopped = &stopped};
     pass.job.heads = batch->heads;
     VEA_TRY(vea_prepare_on_cpu(batch));
-    pass.job.surveys = vea_surveys_p(&pass.job.arithmetic.p);
-    if (pass.job.surveys)
-        VEA_TRY(run_pass(&pass, batch->head_count));
-    pass.job.surveys = false;
+    for (pass.job.pass = 0; pass.job.pass < VEA_ATTENDS; pass.job.pass++) {
+        if (vea_needs_pass(&pass.job.arithmetic, pass.job.pass))
+            VEA_TRY(run_pass(&pass, batch->head_count));
+    }
 
     const int32_t threads = vea_cpu_threads();
-    VEA_TRY(vea_cpu_use_threads(pass.options->p_function ? 1 : threads));
+    VEA_TRY(vea_cpu_use_threads(pass.job.arithmetic.p.is_function ? 1 : threads));
     const vea_status status = run_pass(&pass, batch->head_count);
     VEA_TRY(vea_cpu_use_threads(threads));
     VEA_TRY(status);
-    VEA_TRY(vea_planes_measure(batch->outputs, batch->head_count));
+    VEA_TRY(vea_planes_prepare(batch->outputs, batch->head_count));
     return vea_planes_write(batch->outputs, batch->head_count);
 }

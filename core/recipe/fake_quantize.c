@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "fail.h"
-#include "recipe/formats.h"
 #include "recipe/planes.h"
+#include "recipe/roundings.h"
 #include "system/memory.h"
 #include "tensor/argument.h"
 #include "tensor/view.h"
@@ -30,12 +30,12 @@ static vea_status round_planes(vea_plane *planes, int32_t count) {
     const vea_device cpu = {VEA_CPU, 0};
     vea_carver carver = {0};
     for (int32_t i = 0; i < count; i++)
-        vea_carve_tables(&planes[i], cpu, &carver);
+        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), cpu, &carver);
     VEA_TRY(vea_host_alloc(carver.bytes, "the scales", &carver.base));
     carver.bytes = 0;
     for (int32_t i = 0; i < count; i++)
-        vea_carve_tables(&planes[i], cpu, &carver);
-    vea_status status = vea_planes_measure(planes, count);
+        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), cpu, &carver);
+    vea_status status = vea_planes_prepare(planes, count);
     if (status == VEA_OK)
         status = vea_planes_write(planes, count);
     free(carver.base);
@@ -56,11 +56,12 @@ static vea_status check(const vea_tensor *target, const vea_tensor *source) {
     return VEA_OK;
 }
 
-vea_status vea_tensor_fake_quantize(const vea_rounding *rounding, const vea_tensor *target,
+vea_status vea_tensor_fake_quantize(const vea_field *rounding, const vea_tensor *target,
                                     const vea_tensor *source) {
     vea_plane plane = {0}, *planes;
+    vea_codebook codebook;
     VEA_CHECK_GIVEN(rounding);
-    VEA_TRY(vea_rounder_of(rounding, VEA_ALONG_ROWS, "the rounding", &plane.rounder));
+    VEA_TRY(vea_rounder_of(rounding, VEA_ROUNDS_ROWS, NULL, &codebook, &plane.rounder));
     VEA_TRY(check(target, source));
     if (vea_tensor_count(source) == 0)
         return VEA_OK;
@@ -76,7 +77,7 @@ vea_status vea_tensor_fake_quantize(const vea_rounding *rounding, const vea_tens
         for (; count < PLANES_AT_ONCE && next < matrices; count++, next++) {
             plane.source = matrix_of(source, next);
             plane.target = matrix_of(target, next);
-            plane.first_row = next * plane.rows;
+            plane.first_row = plane.first_random_row = next * plane.rows;
             planes[count] = plane;
         }
         status = round_planes(planes, count);

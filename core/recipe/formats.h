@@ -1,15 +1,31 @@
-/* From the names in a rounding or a recipe to the numbers that the loops use. */
+/* The number formats, by name. */
 #ifndef VEA_RECIPE_FORMATS_H
 #define VEA_RECIPE_FORMATS_H
 
 #include "recipe/rounding.h"
 #include "vea.h"
 
-/* What is rounded decides the default scale, and the axis that a standard's blocks run along. */
-typedef enum vea_rounded { VEA_ALONG_ROWS, VEA_ALONG_COLUMNS, VEA_A_RESULT } vea_rounded;
+enum { VEA_MOST_LEVELS = 256 };
 
-/* Checks a rounding; NULL gives a rounder that is off. `label` starts the message. */
-vea_status vea_rounder_of(const vea_rounding *rounding, vea_rounded what, const char *label,
-                          vea_rounder *rounder);
+typedef struct vea_codebook {
+    double levels[VEA_MOST_LEVELS];
+} vea_codebook;
+
+typedef struct vea_format_traits {
+    vea_format values; /* of a codebook, only its ends */
+    int32_t bits, precision, level_count;
+    vea_dtype dtype; /* 0 if it is none of the tensors' */
+    bool needs_no_scale, is_unsigned;
+} vea_format_traits;
+
+bool vea_find_float_format(const char *name, vea_format_traits *found);
+
+/* A float format, an integer format or a codebook, whose levels go to `codebook`. */
+vea_status vea_find_format(const char *name, const char *prefix, vea_codebook *codebook,
+                           vea_format_traits *found);
+
+/* Sorts a codebook's levels and describes it. */
+vea_status vea_codebook_format(vea_codebook *codebook, int32_t count, const char *prefix,
+                               vea_format_traits *found);
 
 #endif

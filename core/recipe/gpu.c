@@ -7,6 +7,7 @@
 #include "device/memory.h"
 #include "fail.h"
 #include "recipe/planes.h"
+#include "recipe/stored.h"
 
 VEA_EMBEDDED_IMAGE(recipe_planes);
 VEA_EMBEDDED_IMAGE(recipe_attention);
@@ -24,6 +25,8 @@ vea_status vea_gpu_takes(const vea_arithmetic *arithmetic, int32_t gpu) {
     if (architecture < OLDEST_ARCHITECTURE)
         return vea_fail(VEA_UNSUPPORTED, "recipes need a GPU of sm_%d or later, and this is sm_%d",
                         OLDEST_ARCHITECTURE, architecture);
+    if (arithmetic->p.is_function)
+        return vea_fail(VEA_UNSUPPORTED, "a function for p runs on the CPU only");
     if (arithmetic->tile_keys > MOST_TILE_KEYS)
         return vea_fail(VEA_UNSUPPORTED, "on a GPU, tile_keys may be up to %d, not %d", MOST_TILE_KEYS,
                         arithmetic->tile_keys);
@@ -65,6 +68,28 @@ static vea_status average(const plane_list *list, int32_t group) {
                   columns);
 }
 
+/* The steps of stored.h. */
+static vea_status round_stored(const plane_list *list) {
+    int64_t rows = 0, outer = 0, blocks = 0;
+    for (const vea_plane *plane = list->on_host; plane < list->on_host + list->count; plane++) {
+        rows = plane->stored && plane->rows > rows ? plane->rows : rows;
+        outer = vea_outer_blocks_to_measure(plane) > outer ? vea_outer_blocks_to_measure(plane) : outer;
+        blocks = vea_blocks_to_round(plane) > blocks ? vea_blocks_to_round(plane) : blocks;
+    }
+    const struct {
+        const char *entry;
+        int64_t threads;
+    } steps[] = {{"vea_recipe_store", rows},
+                 {"vea_recipe_measure_outer", 32 * outer},
+                 {"vea_recipe_round_blocks", 32 * blocks},
+                 {"vea_recipe_restore", rows}};
+    for (size_t i = 0; i < sizeof steps / sizeof *steps; i++) {
+        if (steps[i].threads)
+            VEA_TRY(launch(list->gpu, steps[i].entry, list->on_gpu, list->count, 0, steps[i].threads));
+    }
+    return VEA_OK;
+}
+
 /* With a warp for each row. */
 static vea_status launch_on_slab(const plane_list *list, const char *entry, int32_t slab) {
     int32_t most = 0;
@@ -79,7 +104,7 @@ static vea_status launch_on_slab(const plane_list *list, const char *entry, int3
 static vea_status measure_later_slabs(const plane_list *list, int32_t slabs) {
     bool has_tables = false;
     for (const vea_plane *plane = list->on_host; plane < list->on_host + list->count; plane++)
-        has_tables |= plane->rows > plane->slab_rows &&
+        has_tables |= !plane->stored && plane->rows > plane->slab_rows &&
                       (plane->outer || (plane->inner && !vea_blocks_fit_slabs(plane)));
     for (int32_t slab = 1; has_tables && slab < slabs; slab++)
         VEA_TRY(launch_on_slab(list, "vea_recipe_hold", slab));
@@ -148,12 +173,15 @@ vea_status vea_recipe_on_gpu(const vea_recipe_batch *batch, const void *unused) 
     job.slabs = vea_most_slabs(batch->planes, batch->plane_count);
     VEA_TRY(average(&operands, batch->group));
     VEA_TRY(measure_later_slabs(&operands, job.slabs));
-    job.surveys = vea_surveys_p(&job.arithmetic.p);
-    if (job.surveys)
-        VEA_TRY(run_pass(&operands, &job, batch));
-    job.surveys = false;
-    VEA_TRY(run_pass(&operands, &job, batch));
-    if (job.arithmetic.output.is_on)
-        VEA_TRY(round_slab(&(plane_list){gpu, count, batch->outputs, outputs}, 0));
+    VEA_TRY(round_stored(&operands));
+    for (job.pass = 0; job.pass <= VEA_ATTENDS; job.pass++) {
+        if (vea_needs_pass(&job.arithmetic, job.pass))
+            VEA_TRY(run_pass(&operands, &job, batch));
+    }
+    if (job.arithmetic.output.is_on) {
+        const plane_list results = {gpu, count, batch->outputs, outputs};
+        VEA_TRY(round_stored(&results));
+        VEA_TRY(round_slab(&results, 0));
+    }
     return vea_gpu_synchronize(gpu, NULL);
 }

@@ -2,6 +2,7 @@
 
 #include "fail.h"
 #include "recipe/slabs.h"
+#include "recipe/stored.h"
 #include "tensor/convert.h"
 
 enum { SLAB_VALUES = 16384, ALIGNMENT = 256 };
@@ -14,11 +15,13 @@ double *vea_carve(vea_carver *carver, double count) {
     return piece;
 }
 
-void vea_carve_tables(vea_plane *plane, vea_device device, vea_carver *carver) {
+void vea_carve_tables(vea_plane *plane, bool is_stored, vea_device device, vea_carver *carver) {
     const vea_rounder *rounder = &plane->rounder;
     const bool by_slab = vea_blocks_fit_slabs(plane);
     const int32_t rows = by_slab ? vea_most_slab_rows(plane) : plane->rows;
-    if (rounder->scale != VEA_NO_SCALE && !(by_slab && device.kind == VEA_CPU))
+    if (is_stored)
+        plane->stored = vea_carve(carver, (double)plane->rows * plane->columns);
+    else if (rounder->scale != VEA_NO_SCALE && !(by_slab && device.kind == VEA_CPU))
         plane->inner = vea_carve(carver, (double)vea_table_size(plane, &rounder->inner, rows));
     if (rounder->has_outer)
         plane->outer = vea_carve(carver, (double)vea_table_size(plane, &rounder->outer, plane->rows));
@@ -31,6 +34,14 @@ int32_t vea_most_slabs(const vea_plane *planes, int32_t count) {
         most = slabs > most ? slabs : most;
     }
     return (int32_t)most;
+}
+
+bool vea_any_is_stored(const vea_plane *planes, int32_t count) {
+    for (const vea_plane *plane = planes; plane < planes + count; plane++) {
+        if (plane->stored)
+            return true;
+    }
+    return false;
 }
 
 int32_t vea_slab_rows_for(const vea_plane *plane) {
@@ -105,28 +116,72 @@ static vea_status for_each_slab(const vea_plane *planes, int32_t count, void (*w
     return vea_run_tasks(run_slab, &job, count * job.slabs, scratch_bytes(planes, count));
 }
 
-static void prepare(const vea_slab *slab) {
+static void measure_or_store(const vea_slab *slab) {
+    const vea_plane *plane = slab->plane;
+    if (!plane->stored && !plane->inner && !plane->outer)
+        return;
     vea_slab_read(slab);
     vea_slab_centre(slab);
     vea_slab_mix(slab);
-}
-
-static void measure(const vea_slab *slab) {
-    if (slab->plane->inner || slab->plane->outer) {
-        prepare(slab);
+    if (!plane->stored) {
         vea_slab_measure(slab);
+        return;
+    }
+    for (int32_t row = slab->rows.from; row < slab->rows.to; row++) {
+        if (!vea_row_is_live(plane, row))
+            continue;
+        memcpy(vea_row_in(plane, plane->stored, row), vea_slab_row(slab, row),
+               plane->columns * sizeof(double));
+        vea_store_row(plane, row);
     }
 }
 
-vea_status vea_planes_measure(const vea_plane *planes, int32_t count) {
-    return for_each_slab(planes, count, measure);
+/* How many blocks start before a row. A slab takes those that start in it. */
+static int64_t blocks_before(const vea_plane *plane, const vea_blocks *blocks, int32_t row) {
+    return row ? vea_table_size(plane, blocks, row) : 0;
+}
+
+static void measure_outer_blocks(const vea_slab *slab) {
+    const vea_plane *plane = slab->plane;
+    if (vea_outer_blocks_to_measure(plane) == 0)
+        return;
+    const int64_t end = blocks_before(plane, &plane->rounder.outer, slab->rows.to);
+    for (int64_t block = blocks_before(plane, &plane->rounder.outer, slab->rows.from); block < end; block++)
+        vea_measure_outer_block(plane, block, 0, 1);
+}
+
+VEA_ALWAYS_INLINE void round_blocks_body(const vea_slab *slab) {
+    const vea_plane *plane = slab->plane;
+    if (vea_blocks_to_round(plane) == 0)
+        return;
+    const int64_t end = blocks_before(plane, &plane->rounder.inner, slab->rows.to);
+    for (int64_t block = blocks_before(plane, &plane->rounder.inner, slab->rows.from); block < end; block++)
+        vea_round_stored_block(plane, block, 0, 1);
+}
+
+VEA_ALWAYS_INLINE void restore_body(const vea_slab *slab) {
+    for (int32_t row = slab->rows.from; slab->plane->restores && row < slab->rows.to; row++) {
+        if (vea_row_is_live(slab->plane, row))
+            vea_restore_row(slab->plane, row);
+    }
+}
+
+VEA_ON_EVERY_PATH(round_blocks, round_blocks_body, (const vea_slab *slab), (slab))
+VEA_ON_EVERY_PATH(restore, restore_body, (const vea_slab *slab), (slab))
+
+vea_status vea_planes_prepare(const vea_plane *planes, int32_t count) {
+    VEA_TRY(for_each_slab(planes, count, measure_or_store));
+    if (!vea_any_is_stored(planes, count))
+        return VEA_OK;
+    VEA_TRY(for_each_slab(planes, count, measure_outer_blocks));
+    VEA_TRY(for_each_slab(planes, count, round_blocks));
+    return for_each_slab(planes, count, restore);
 }
 
 static void write_rounded(const vea_slab *slab) {
     const vea_matrix *target = &slab->plane->target;
     const int32_t columns = slab->plane->columns;
-    prepare(slab);
-    vea_slab_round(slab);
+    vea_slab_load(slab);
     for (int32_t row = slab->rows.from; row < slab->rows.to; row++) {
         double *values = vea_slab_row(slab, row);
         /* A scale that was rounded up can carry the largest floats past FP32's end. */

@@ -9,7 +9,7 @@ int64_t vea_slab_size(const vea_plane *plane) {
 }
 
 static bool measures_by_slab(const vea_plane *plane) {
-    return plane->rounder.scale != VEA_NO_SCALE && !plane->inner;
+    return plane->rounder.scale != VEA_NO_SCALE && !plane->inner && !plane->stored;
 }
 
 /* A row of scales by column, one by block, and then the slab's own table. */
@@ -55,6 +55,8 @@ VEA_ALWAYS_INLINE void read_body(const vea_slab *slab) {
             overflow |= vea_f64_bits(vea_power_under(values[column])) + (UINT64_C(1) << 52);
         if (overflow >> 63)
             note_nonfinite(plane, row, values);
+        if (plane->rope.is_on && count)
+            vea_turn_row(&plane->rope, -row, values);
     }
 }
 
@@ -250,7 +252,26 @@ VEA_ALWAYS_INLINE void round_body(const vea_slab *slab) {
 
 VEA_ON_EVERY_PATH(round_slab, round_body, (const vea_slab *slab), (slab))
 
-void vea_slab_round(const vea_slab *slab) {
+void vea_slab_fetch(const vea_slab *slab, const double *matrix) {
+    const int64_t columns = slab->plane->columns;
+    for (int32_t row = slab->rows.from; row < slab->rows.to; row++)
+        memcpy(vea_slab_row(slab, row), matrix + row * columns, columns * sizeof *matrix);
+}
+
+void vea_slab_finish(const vea_slab *slab) {
+    if (slab->plane->stored) {
+        vea_slab_fetch(slab, slab->plane->stored);
+        return;
+    }
+    vea_slab_mix(slab);
     if (slab->plane->rounder.is_on)
         round_slab(slab);
+}
+
+void vea_slab_load(const vea_slab *slab) {
+    if (!slab->plane->stored) {
+        vea_slab_read(slab);
+        vea_slab_centre(slab);
+    }
+    vea_slab_finish(slab);
 }

@@ -1,4 +1,4 @@
-/* Planes on the CPU, a *slab* of rows at a time, so that no rounded copy of a tensor is ever held. */
+/* Planes on the CPU, a *slab* of rows at a time, so that only a stored plane needs a copy of its tensor. */
 #ifndef VEA_RECIPE_SLABS_H
 #define VEA_RECIPE_SLABS_H
 
@@ -21,10 +21,18 @@ int64_t vea_slab_size(const vea_plane *plane);
 int64_t vea_slab_room(const vea_plane *plane);
 
 /* The steps, in their order. */
-void vea_slab_read(const vea_slab *slab);
+void vea_slab_read(const vea_slab *slab); /* and turns back */
 void vea_slab_centre(const vea_slab *slab);
 void vea_slab_mix(const vea_slab *slab); /* balances and rotates */
-void vea_slab_round(const vea_slab *slab);
+
+/* Takes a centred slab through the rest, and rounds it. For a stored plane it only copies. */
+void vea_slab_finish(const vea_slab *slab);
+
+/* All the steps. */
+void vea_slab_load(const vea_slab *slab);
+
+/* Copies the slab's rows from one of a stored plane's matrices. */
+void vea_slab_fetch(const vea_slab *slab, const double *matrix);
 
 /* After mixing: raises the plane's tables to the slab's magnitudes. Threads may do it at once. */
 void vea_slab_measure(const vea_slab *slab);

@@ -1,8 +1,31 @@
 #include "recipe/softmax.h"
 
 #include "mask/mask.h"
+#include "recipe/block.h"
 #include "recipe/in_f32.h"
 #include "recipe/slabs.h"
+
+static int32_t rounded_keys(const vea_recipe_tile *tile, int32_t lane) {
+    return vea_rounded_in_tile(tile->head, tile->subtile->rows.from + lane, tile->first_key, tile->keys);
+}
+
+void vea_tile_take_exact(vea_recipe_tile *tile) {
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
+        for (int32_t key = rounded_keys(tile, lane); key < tile->keys; key++)
+            tile->scores[key][lane] = tile->exact_scores[key][lane];
+    }
+}
+
+/* Moves the P of the exact keys to exact_scores, so that each is 0 where the other is not. */
+static void split_p(const vea_recipe_tile *tile) {
+    memset(tile->exact_scores, 0, tile->keys * sizeof *tile->exact_scores);
+    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
+        for (int32_t key = rounded_keys(tile, lane); key < tile->keys; key++) {
+            tile->exact_scores[key][lane] = tile->scores[key][lane];
+            tile->scores[key][lane] = 0;
+        }
+    }
+}
 
 VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap, vea_subtile_line *biases,
                                     double *tile_top) {
@@ -26,7 +49,7 @@ VEA_ALWAYS_INLINE void scale_scores(const vea_recipe_tile *tile, double softcap,
 
 VEA_ALWAYS_INLINE void logits_body(vea_recipe_tile *tile) {
     vea_recipe_subtile *subtile = tile->subtile;
-    vea_subtile_line tile_top;
+    double *tile_top = tile->top;
     if (tile->biases || tile->job->mask.softcap > 0)
         scale_scores(tile, tile->job->mask.softcap, tile->biases, tile_top);
     else
@@ -44,6 +67,14 @@ VEA_ON_EVERY_PATH(find_logits, logits_body, (vea_recipe_tile * tile), (tile))
 
 void vea_tile_logits(vea_recipe_tile *tile) {
     find_logits(tile);
+}
+
+void vea_tile_vote_to_skip(const vea_recipe_tile *tile) {
+    const vea_arithmetic *arithmetic = &tile->job->arithmetic;
+    const vea_recipe_subtile *subtile = tile->subtile;
+    for (int32_t row = subtile->rows.from, lane = 0; row < subtile->rows.to; row++, lane++)
+        vea_raise_to(vea_tile_state(arithmetic, tile->head, row, tile->index),
+                     vea_tile_vote(arithmetic, tile->top[lane], subtile->top[lane]));
 }
 
 VEA_ALWAYS_INLINE void prefetch_line(vea_subtile_line *lines, int32_t count, int32_t index) {
@@ -191,8 +222,15 @@ VEA_ALWAYS_INLINE void round_body(vea_recipe_tile *tile) {
 VEA_ON_EVERY_PATH(round_p, round_body, (vea_recipe_tile * tile), (tile))
 
 void vea_tile_round(vea_recipe_tile *tile) {
-    if (tile->job->arithmetic.p.is_on)
+    const vea_rounder *rounder = &tile->job->arithmetic.p;
+    const vea_span rows = tile->subtile->rows;
+    if (vea_rounds_by_block(rounder)) {
+        for (int32_t row = rows.from; row < rows.to; row++)
+            vea_round_row_of_p(rounder, &tile->scores[0][row - rows.from], VEA_SUBTILE_ROWS, tile->keys,
+                               vea_score_place(tile->job, tile->head, row, tile->first_key));
+    } else if (rounder->is_on) {
         round_p(tile);
+    }
 }
 
 /* In four strands, as the four lanes that hold a row do it on the GPU. */
@@ -246,9 +284,22 @@ VEA_ALWAYS_INLINE void update_total(const vea_recipe_tile *tile, const double *r
     }
 }
 
-VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *values) {
-    const vea_arithmetic *arithmetic = &tile->job->arithmetic;
+/* accumulator = accumulator * keep + P times V, over some of the tile's keys. */
+VEA_ALWAYS_INLINE void accumulate(const vea_recipe_tile *tile, const double *keep, vea_subtile_line *p,
+                                  const double *values, vea_span keys) {
     const int32_t channels = tile->head->v.columns;
+    vea_subtile_multiply(&(vea_subtile_product){.result = tile->subtile->accumulator,
+                                                .rescale = keep,
+                                                .subtile = p + keys.from,
+                                                .matrix = values + keys.from * vea_tile_stride(channels),
+                                                .count = channels,
+                                                .depth = keys.to - keys.from,
+                                                .count_stride = 1,
+                                                .depth_stride = vea_tile_stride(channels)});
+}
+
+VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *values, const double *unrounded) {
+    const vea_arithmetic *arithmetic = &tile->job->arithmetic;
     vea_recipe_subtile *subtile = tile->subtile;
     vea_subtile_line ones;
     VEA_EACH_LANE ones[lane] = 1;
@@ -262,14 +313,9 @@ VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *valu
     for (int32_t from = 0, to; from < tile->keys; from = to) {
         to = vea_smaller(vea_step_end(arithmetic, tile->first_key + from) - tile->first_key, tile->keys);
         const double *keep = subtile->flush_period == VEA_FLUSHED ? NULL : from == 0 ? tile->rescale : ones;
-        vea_subtile_multiply(&(vea_subtile_product){.result = subtile->accumulator,
-                                                    .rescale = keep,
-                                                    .subtile = tile->scores + from,
-                                                    .matrix = values + from * vea_tile_stride(channels),
-                                                    .count = channels,
-                                                    .depth = to - from,
-                                                    .count_stride = 1,
-                                                    .depth_stride = vea_tile_stride(channels)});
+        accumulate(tile, keep, tile->scores, values, (vea_span){from, to});
+        if (tile->exact_scores) /* a row's exact keys are its last, so the sum keeps the keys' order */
+            accumulate(tile, ones, tile->exact_scores, unrounded, (vea_span){from, to});
         if (arithmetic->accumulator.is_on)
             VEA_WITH_MODE(arithmetic->accumulator.mode, round_accumulator, tile, tile->first_key + to - 1);
         const int32_t end = tile->first_key + to;
@@ -284,8 +330,12 @@ VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *valu
         update_total(tile, owed, false);
 }
 
-VEA_ON_EVERY_PATH(add_values, add_values_body, (vea_recipe_tile * tile, const double *values), (tile, values))
+VEA_ON_EVERY_PATH(add_values, add_values_body,
+                  (vea_recipe_tile * tile, const double *values, const double *unrounded),
+                  (tile, values, unrounded))
 
-void vea_tile_add_values(vea_recipe_tile *tile, const double *values) {
-    add_values(tile, values);
+void vea_tile_add_values(vea_recipe_tile *tile, const double *values, const double *unrounded) {
+    if (tile->exact_scores)
+        split_p(tile);
+    add_values(tile, values, unrounded);
 }

@@ -29,15 +29,19 @@ typedef struct vea_recipe_tile {
     vea_subtile_line *biases;  /* NULL where the tile is full */
     const double *key_offsets; /* NULL, or what smoothing Q took, at every VEA_SUBTILE_ROWS-th double */
     vea_subtile_line *next_q;  /* of the subtile that comes after this one */
-    vea_subtile_line rescale, sum;
+    /* NULL if every row reads all of the tile rounded. Otherwise room for the scores of the exact keys. */
+    vea_subtile_line *exact_scores;
+    vea_subtile_line top, rescale, sum; /* the first is the tile's largest logit */
 } vea_recipe_tile;
 
 /* The steps, in their order. */
-void vea_tile_logits(vea_recipe_tile *tile); /* also sets `rescale`, and moves the subtile's maximum */
+void vea_tile_take_exact(vea_recipe_tile *tile); /* once both kinds of scores hold their products */
+void vea_tile_logits(vea_recipe_tile *tile);     /* also sets `rescale`, and moves the subtile's maximum */
+void vea_tile_vote_to_skip(const vea_recipe_tile *tile); /* in the pass that does only that */
 void vea_tile_weigh(vea_recipe_tile *tile);
 void vea_tile_survey(const vea_recipe_tile *tile); /* in the pass that does only that */
 void vea_tile_round(vea_recipe_tile *tile);
 void vea_tile_sum(vea_recipe_tile *tile); /* before or after rounding; adds to the denominator */
-void vea_tile_add_values(vea_recipe_tile *tile, const double *values);
+void vea_tile_add_values(vea_recipe_tile *tile, const double *values, const double *unrounded);
 
 #endif

@@ -9,12 +9,24 @@
 #include "exponential.h"
 #include "recipe/plane.h"
 
-enum { VEA_RECIPE_TERMS = 32 }; /* VEA_MAX_EXP_TERMS */
+enum { VEA_RECIPE_TERMS = 32 };
 
-/* A vea_recipe with its defaults filled in. */
+/* The keys that smooth_q multiplies Q's mean by. By shape, they are the rounded ones in a decoding step. */
+enum { VEA_KEYS_BY_SHAPE = 0, VEA_ROUNDED_KEYS, VEA_UNROUNDED_KEYS };
+
+typedef struct vea_exact_keys {
+    int32_t is_on, first, recent;
+    int32_t block; /* so many keys are rounded together; 0 is all */
+} vea_exact_keys;
+
+/* A recipe with its defaults filled in. */
 typedef struct vea_arithmetic {
     vea_rounder q, k, v, output, p, accumulator;
-    int32_t smooth_q, smooth_k, smooth_v, balance, rotate, q_mean_rows;
+    int32_t smooth_q, smooth_k, smooth_v, balance, rotate, rotate_v, q_mean_rows, q_mean_keys;
+    vea_exact_keys exact;
+    vea_rope rope;
+    int32_t skip_rows; /* 0 if no tile is skipped */
+    double skip_threshold;
     int32_t tile_keys, tile_maximum, rounded_denominator;
     int32_t step, flush; /* a flush of 0 is none */
     /* With terms, e^x is 2^n * polynomial(f), where n + f = x * log2(e) + shift, and n is an integer. */
@@ -36,6 +48,8 @@ typedef struct vea_recipe_head {
     vea_span rows; /* those that are wanted; may be empty */
     vea_plane q, k, v;
     double *p_inner, *p_outer; /* the largest P of each block, for the blocks that vea_needs_survey */
+    double *tile_states;       /* [block of skip_rows][tile], with `skip` */
+    int32_t *rounded_keys;     /* [row]: with `exact`, how many of the first keys it reads rounded */
     /* For the GPU alone. */
     double *key_offsets;   /* [mean of Q][key of the slab]: that mean times the centred key */
     double *sums;          /* [row, from a multiple of 8][total or accumulator][V's pitch] */
@@ -43,27 +57,31 @@ typedef struct vea_recipe_head {
 } vea_recipe_head;
 
 enum { /* as vea_checkpoint */
-       VEA_SEEN_QK = 0,
-       VEA_SEEN_M,
-       VEA_SEEN_RESCALE,
-       VEA_SEEN_D,
-       VEA_SEEN_P,
-       VEA_SEEN_PV,
-       VEA_SEEN_RO,
-       VEA_SEEN_RECIPROCAL,
-       VEA_SEEN_COUNT
+       VEA_RECORDED_QK = 0,
+       VEA_RECORDED_M,
+       VEA_RECORDED_RESCALE,
+       VEA_RECORDED_D,
+       VEA_RECORDED_P,
+       VEA_RECORDED_PV,
+       VEA_RECORDED_RO,
+       VEA_RECORDED_RECIPROCAL,
+       VEA_RECORDED_COUNT
 };
+
+/* The passes over the scores, in their order. The first two go through all the rows, and only fill tables:
+ * tile_states, and then p_inner and p_outer. */
+enum { VEA_SURVEYS_TILES, VEA_SURVEYS_P, VEA_ATTENDS };
 
 typedef struct vea_recipe_job {
     vea_arithmetic arithmetic;
     vea_mask mask;
     const vea_recipe_head *heads;
-    int32_t surveys;     /* this pass fills p_inner and p_outer, from all rows, and nothing else */
+    int32_t pass;
     int32_t slab, slabs; /* a launch on the GPU goes through one slab of the keys */
     vea_window work, captured;
     double *out, *lse; /* cover `work` alone */
     int64_t out_stride[3];
-    double *checkpoints[VEA_SEEN_COUNT];
+    double *checkpoints[VEA_RECORDED_COUNT];
 } vea_recipe_job;
 
 /* A warp takes 8 rows. It reads up to a chunk of keys or of V's channels, and a depth of Q's, at a time. */
@@ -109,6 +127,16 @@ VEA_SHARED int vea_needs_survey(const vea_blocks *blocks) {
     return blocks->rows != 1 && (blocks->rows != 0 || blocks->columns != 0 || blocks->ways != 1);
 }
 
+VEA_SHARED int vea_surveys_p(const vea_rounder *p) {
+    return p->scale != VEA_NO_SCALE && (vea_needs_survey(&p->inner) || vea_needs_survey(&p->outer));
+}
+
+VEA_SHARED int vea_needs_pass(const vea_arithmetic *arithmetic, int32_t pass) {
+    return pass == VEA_SURVEYS_TILES ? arithmetic->skip_rows > 0
+           : pass == VEA_SURVEYS_P   ? vea_surveys_p(&arithmetic->p)
+                                     : 1;
+}
+
 VEA_SHARED int32_t vea_tile_count(const vea_arithmetic *arithmetic, int32_t keys) {
     return (keys + arithmetic->tile_keys - 1) / arithmetic->tile_keys;
 }
@@ -125,6 +153,42 @@ VEA_SHARED int64_t vea_p_block(const vea_arithmetic *arithmetic, const vea_recip
 VEA_SHARED uint64_t vea_score_place(const vea_recipe_job *job, const vea_recipe_head *head, int32_t row,
                                     int32_t key) {
     return (head->q.first_row + row) * job->mask.kv_len + key;
+}
+
+/* ---- Skipped tiles and exact keys. Both take a row past the sequence's end as its last. ---- */
+
+/* A tile's state is the largest of its rows' votes. A skipped tile raises no maximum, so the votes do not
+ * depend on each other. */
+enum { VEA_HIDDEN = 0, VEA_NEGLIGIBLE, VEA_NEEDED };
+
+VEA_SHARED double vea_tile_vote(const vea_arithmetic *arithmetic, double tile_top, double top) {
+    if (!(tile_top > -DBL_MAX))
+        return VEA_HIDDEN;
+    return vea_exact_exp(tile_top - top) < arithmetic->skip_threshold ? VEA_NEGLIGIBLE : VEA_NEEDED;
+}
+
+VEA_SHARED int32_t vea_existing_row(const vea_recipe_head *head, int32_t row) {
+    return row < head->sequence.rows ? row : head->sequence.rows - 1;
+}
+
+VEA_SHARED double *vea_tile_state(const vea_arithmetic *arithmetic, const vea_recipe_head *head, int32_t row,
+                                  int32_t tile) {
+    const int64_t block = vea_existing_row(head, row) / arithmetic->skip_rows;
+    return head->tile_states + block * vea_tile_count(arithmetic, head->sequence.keys) + tile;
+}
+
+VEA_SHARED int vea_skips_tile(const vea_recipe_job *job, const vea_recipe_head *head, int32_t row,
+                              int32_t tile) {
+    return head->tile_states && job->pass != VEA_SURVEYS_TILES &&
+           *vea_tile_state(&job->arithmetic, head, row, tile) == VEA_NEGLIGIBLE;
+}
+
+/* How many of a tile's first keys a row reads rounded. It reads the others as they were. */
+VEA_SHARED int32_t vea_rounded_in_tile(const vea_recipe_head *head, int32_t row, int32_t first_key,
+                                       int32_t keys) {
+    return head->rounded_keys
+               ? vea_clamp(head->rounded_keys[vea_existing_row(head, row)] - first_key, 0, keys)
+               : keys;
 }
 
 /* ---- P times V ---- */
@@ -152,30 +216,31 @@ VEA_SHARED int64_t vea_slot_in(const vea_window *window, const vea_recipe_head *
 }
 
 /* Where a row's `count` values of a checkpoint go; NULL if they are not captured. */
-VEA_SHARED double *vea_seen_at(const vea_recipe_job *job, const vea_recipe_head *head, int32_t checkpoint,
-                               int32_t tile, int32_t row, int32_t count) {
+VEA_SHARED double *vea_record_at(const vea_recipe_job *job, const vea_recipe_head *head, int32_t checkpoint,
+                                 int32_t tile, int32_t row, int32_t count) {
     const vea_window *window = &job->captured;
-    if (!job->checkpoints[checkpoint] || job->surveys)
+    if (!job->checkpoints[checkpoint] || job->pass != VEA_ATTENDS)
         return NULL;
-    const int64_t slot = checkpoint == VEA_SEEN_RECIPROCAL
+    const int64_t slot = checkpoint == VEA_RECORDED_RECIPROCAL
                              ? vea_slot_in(window, head, 0, 1, row)
                              : vea_slot_in(window, head, tile - window->tile_from, window->tiles, row);
     return slot < 0 ? NULL : job->checkpoints[checkpoint] + slot * count;
 }
 
-VEA_SHARED void vea_see_value(const vea_recipe_job *job, const vea_recipe_head *head, int32_t checkpoint,
-                              int32_t tile, int32_t row, double value) {
-    double *place = vea_seen_at(job, head, checkpoint, tile, row, 1);
+VEA_SHARED void vea_record_value(const vea_recipe_job *job, const vea_recipe_head *head, int32_t checkpoint,
+                                 int32_t tile, int32_t row, double value) {
+    double *place = vea_record_at(job, head, checkpoint, tile, row, 1);
     if (place)
         *place = value;
 }
 
 /* Records a row's softmax after a tile. */
-VEA_SHARED void vea_see_softmax(const vea_recipe_job *job, const vea_recipe_head *head, int32_t tile,
-                                int32_t row, double reference, double rescale, double denominator) {
-    vea_see_value(job, head, VEA_SEEN_M, tile, row, reference > -DBL_MAX ? reference * M_LOG2E : -INFINITY);
-    vea_see_value(job, head, VEA_SEEN_RESCALE, tile, row, rescale);
-    vea_see_value(job, head, VEA_SEEN_D, tile, row, denominator);
+VEA_SHARED void vea_record_softmax(const vea_recipe_job *job, const vea_recipe_head *head, int32_t tile,
+                                   int32_t row, double reference, double rescale, double denominator) {
+    vea_record_value(job, head, VEA_RECORDED_M, tile, row,
+                     reference > -DBL_MAX ? reference * M_LOG2E : -INFINITY);
+    vea_record_value(job, head, VEA_RECORDED_RESCALE, tile, row, rescale);
+    vea_record_value(job, head, VEA_RECORDED_D, tile, row, denominator);
 }
 
 VEA_SHARED double vea_v_mean(const vea_recipe_head *head, int32_t channel) {
@@ -183,11 +248,11 @@ VEA_SHARED double vea_v_mean(const vea_recipe_head *head, int32_t channel) {
 }
 
 /* Records one channel's sums after a tile, with V's mean put back. */
-VEA_SHARED void vea_see_sums(const vea_recipe_job *job, const vea_recipe_head *head, int32_t tile,
-                             int32_t row, int32_t channel, double sum, double accumulator, double tile_sum,
-                             double denominator) {
-    double *pv = vea_seen_at(job, head, VEA_SEEN_PV, tile, row, head->v.columns);
-    double *ro = vea_seen_at(job, head, VEA_SEEN_RO, tile, row, head->v.columns);
+VEA_SHARED void vea_record_sums(const vea_recipe_job *job, const vea_recipe_head *head, int32_t tile,
+                                int32_t row, int32_t channel, double sum, double accumulator, double tile_sum,
+                                double denominator) {
+    double *pv = vea_record_at(job, head, VEA_RECORDED_PV, tile, row, head->v.columns);
+    double *ro = vea_record_at(job, head, VEA_RECORDED_RO, tile, row, head->v.columns);
     if (pv)
         pv[channel] = accumulator + vea_v_mean(head, channel) * tile_sum;
     if (ro)
@@ -196,13 +261,13 @@ VEA_SHARED void vea_see_sums(const vea_recipe_job *job, const vea_recipe_head *h
 
 /* A tile that is captured is visited even if the rows see none of it, which changes no result. */
 VEA_SHARED int vea_captures_tile(const vea_recipe_job *job, int32_t tile) {
-    return !job->surveys && tile >= job->captured.tile_from &&
+    return job->pass == VEA_ATTENDS && tile >= job->captured.tile_from &&
            tile - job->captured.tile_from < job->captured.tiles;
 }
 
 VEA_SHARED vea_span vea_rows_of_pass(const vea_recipe_job *job, const vea_recipe_head *head) {
     const vea_span all = {0, head->sequence.rows};
-    return job->surveys && head->rows.from < head->rows.to ? all : head->rows;
+    return job->pass != VEA_ATTENDS && head->rows.from < head->rows.to ? all : head->rows;
 }
 
 /* The tiles that some rows must go through. */

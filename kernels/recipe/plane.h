@@ -1,9 +1,12 @@
 /* A *plane* is a matrix on its way to being rounded: one head of one sequence of Q, K, V or the output, or
- * the last two axes of any tensor. It is read, centred, balanced, rotated and rounded, in that order. */
+ * the last two axes of any tensor. It is read, turned back, centred, balanced, rotated and rounded, in that
+ * order. Most planes go through this a slab at a time, as the attention needs them. stored.h has the others.
+ */
 #ifndef VEA_KERNELS_RECIPE_PLANE_H
 #define VEA_KERNELS_RECIPE_PLANE_H
 
 #include "mask.h"
+#include "recipe/rope.h"
 #include "recipe/rounding.h"
 
 typedef struct vea_matrix {
@@ -11,6 +14,9 @@ typedef struct vea_matrix {
     int64_t row_stride, column_stride; /* in elements */
     int32_t type;                      /* a vea_dtype */
 } vea_matrix;
+
+/* What a stored plane undoes after its rounding: nothing; its rotation; or its centring and turning. */
+enum { VEA_RESTORES_NOTHING = 0, VEA_ROTATES_BACK, VEA_RESTORES_MEAN };
 
 /* Every pointer but the source's may be NULL. The tables start as zeros. */
 typedef struct vea_plane {
@@ -24,6 +30,7 @@ typedef struct vea_plane {
     /* If set, a NaN or infinity is read as NaN, and this gets the complement of the first one's place. */
     uint64_t *nonfinite;
 
+    vea_rope rope; /* with its dims filled in */
     int32_t mean_rows, rotates;
     double *means;   /* [block of mean_rows][column] */
     double *squares; /* [column]: the mean square, once centred */
@@ -37,7 +44,15 @@ typedef struct vea_plane {
     int32_t slab_rows;
     /* The GPU holds one slab's values, at vea_held_at. Both axes are padded with zeros. */
     int32_t pitch;
-    double *values;
+    double *values, *unrounded_values;
+
+    /* The rest is for a stored plane. Its matrices are [row][column]. */
+    double *stored;
+    double *unrounded;   /* for the rows that read recent keys exactly */
+    const double *given; /* what the caller's function made of it */
+    int32_t exact_rows;  /* so many of the first are never rounded */
+    int32_t restores;
+    uint64_t first_random_row; /* as first_row, for stochastic rounding */
 } vea_plane;
 
 /* The planes of a KV head follow each other in this order, with one Q for each head of its group. */

@@ -4,6 +4,7 @@
 // slab of the keys.
 #include "common/fp64.cuh"
 #include "common/mask.cuh"
+#include "recipe/block.h"
 #include "recipe/reading.cuh"
 
 namespace vea::recipe {
@@ -13,7 +14,17 @@ constexpr int ROWS = VEA_RECIPE_WARP_ROWS, CHUNK = VEA_RECIPE_CHUNK, PIECES = CH
 struct Tile {
     int index, first_key, keys;
     int first_held; // its first key, from its slab's first
+    int rounded;    // how many of its first keys this row reads rounded
 };
+
+// Is not inlined, so that the usual recipes keep their registers.
+__device__ __noinline__ void round_p_by_one_lane(const vea_rounder *p, double *scores, int keys,
+                                                 uint64_t place) {
+    __syncwarp();
+    if (scores)
+        vea_round_row_of_p(p, scores, 1, keys, place);
+    __syncwarp();
+}
 
 // One row, as one of its four lanes sees it. The lane's keys of a tile are those equal to `lane` modulo 4.
 struct Row : vea_row_state {
@@ -45,14 +56,16 @@ struct Row : vea_row_state {
             vea_band(&job.mask, &head.sequence, first, min(first + ROWS, head.sequence.rows) - 1);
         if (max(band.from, tile.first_key) >= min(band.to, tile.first_key + tile.keys))
             return false;
+        const bool skips = vea_skips_tile(&job, &head, row, tile.index);
         bool any_visible = !vea_has_mask_tensor(&job.mask);
         for (int key = lane; !any_visible && key < tile.keys; key += QUAD)
             any_visible = mask.bias(tile.first_key + key) != -INFINITY;
-        return __any_sync(ALL_LANES, any_visible);
+        return __any_sync(ALL_LANES, any_visible && !skips);
     }
 
-    // Here and for V, a batch of loads comes before its products, so that their latencies overlap.
-    __device__ void multiply_by_keys(const Tile &tile) {
+    // Sets the scores from the key `from` on. Here and for V, a batch of loads comes before its products, so
+    // that their latencies overlap.
+    __device__ void multiply_by_keys(const Tile &tile, const double *held, int from) {
         constexpr int KEY_PIECES = 4, STEPS = VEA_RECIPE_DEPTH / 4;
         const int pitch = head.k.pitch;
         __syncwarp();
@@ -60,8 +73,8 @@ struct Row : vea_row_state {
             const double *q = head.q.values + vea_held_at(&head.q, row, lane), *k[KEY_PIECES];
 #pragma unroll
             for (int piece = 0; piece < KEY_PIECES; piece++)
-                k[piece] = head.k.values +
-                           vea_held_at(&head.k, tile.first_held + first + 8 * piece + row % ROWS, lane);
+                k[piece] =
+                    held + vea_held_at(&head.k, tile.first_held + first + 8 * piece + row % ROWS, lane);
             double2 products[KEY_PIECES] = {};
 #pragma unroll 1
             for (int at = 0; at < 8 * pitch; at += 32 * STEPS) {
@@ -79,8 +92,13 @@ struct Row : vea_row_state {
                     mma(products[i % KEY_PIECES], of_q[i / KEY_PIECES], of_k[i / KEY_PIECES][i % KEY_PIECES]);
             }
 #pragma unroll
-            for (int piece = 0; piece < KEY_PIECES; piece++)
-                *reinterpret_cast<double2 *>(scores + first + 8 * piece + 2 * lane) = products[piece];
+            for (int piece = 0; piece < KEY_PIECES; piece++) {
+                const int key = first + 8 * piece + 2 * lane;
+                if (key >= from)
+                    *reinterpret_cast<double2 *>(scores + key) = products[piece];
+                else if (key + 1 == from)
+                    scores[from] = products[piece].y;
+            }
         }
         __syncwarp();
     }
@@ -92,7 +110,8 @@ struct Row : vea_row_state {
             scores[key] = change(key, scores[key]);
     }
 
-    __device__ void find_logits(const Tile &tile) {
+    // Gives the largest.
+    __device__ double find_logits(const Tile &tile) {
         const double *key_offsets = head.key_offsets && exists()
                                         ? head.key_offsets +
                                               int64_t{row / head.q.mean_rows} * vea_most_slab_rows(&head.k) +
@@ -109,6 +128,8 @@ struct Row : vea_row_state {
             change_scores({0, tile.keys}, [&](int key, double score) {
                 return logit(score, softcap, mask.bias(tile.first_key + key));
             });
+        if (vea_skips_tile(&job, &head, row, tile.index))
+            change_scores({0, tile.keys}, [](int, double) -> double { return -INFINITY; });
 #pragma unroll 4
         for (int key = lane; key < tile.keys; key += QUAD)
             tile_top = vea_at_least(scores[key], tile_top);
@@ -117,6 +138,7 @@ struct Row : vea_row_state {
         const double before = reference;
         reference = vea_reference(&arithmetic, before, tile_top, top);
         rescale = vea_exact_exp(before - reference);
+        return tile_top;
     }
 
     // The usual cases have loops of their own, with no branch, here and in round_p.
@@ -155,7 +177,7 @@ struct Row : vea_row_state {
                                    vea_span keys) const {
         if (blocks.rows == 1)
             return measure(keys);
-        const int existing = min(row, head.sequence.rows - 1);
+        const int existing = vea_existing_row(&head, row);
         return table ? table[vea_p_block(&arithmetic, &head, &blocks, existing, tile.index, keys.from)]
                      : vea_weight(&arithmetic, arithmetic.terms, 0);
     }
@@ -163,6 +185,10 @@ struct Row : vea_row_state {
     __device__ void round_p(const Tile &tile) {
         const vea_rounder &p = arithmetic.p;
         const uint64_t place = vea_score_place(&job, &head, row, tile.first_key);
+        if (vea_rounds_by_block(&p)) {
+            round_p_by_one_lane(&p, lane == 0 ? scores : nullptr, tile.keys, place);
+            return;
+        }
         for (int from = 0; from < tile.keys;) {
             const vea_span outer_keys = block_from(tile, p.outer, from);
             const double outer =
@@ -209,9 +235,10 @@ struct Row : vea_row_state {
         }
     }
 
-    __device__ void multiply_by_values(const Tile &tile, vea_span keys, int first_channel,
-                                       double2 (&sums)[PIECES]) const {
-        const double *v = head.v.values + vea_held_at(&head.v, 0, first_channel + row % ROWS);
+    // The warp goes through `keys`, of which this row adds its `own`.
+    __device__ void multiply_by_values(const Tile &tile, const double *held, vea_span keys, vea_span own,
+                                       int first_channel, double2 (&sums)[PIECES]) const {
+        const double *v = held + vea_held_at(&head.v, 0, first_channel + row % ROWS);
         const int64_t pitch = head.v.pitch;
         constexpr int STEPS = 2;
 #pragma unroll 1
@@ -220,7 +247,7 @@ struct Row : vea_row_state {
 #pragma unroll
             for (int step = 0; step < STEPS; step++) {
                 const int key = first + step * QUAD + lane, at = tile.first_held + key;
-                of_p[step] = key >= keys.from && key < keys.to ? scores[key] : 0;
+                of_p[step] = key >= own.from && key < own.to ? scores[key] : 0;
 #pragma unroll
                 for (int piece = 0; piece < PIECES; piece++)
                     of_v[step][piece] = __ldg(v + (at & ~7) * pitch + (at & 7) * 4 + 64 * piece);
@@ -258,7 +285,11 @@ struct Row : vea_row_state {
                 if (period != flush_period || from == 0)
                     update_sums(first_channel, sums, period != flush_period, from == 0 ? rescale : 1);
                 flush_period = period;
-                multiply_by_values(tile, {from, to}, first_channel, sums);
+                const int split = vea_clamp(tile.rounded, from, to);
+                multiply_by_values(tile, head.v.values, {from, to}, {from, split}, first_channel, sums);
+                if (__any_sync(ALL_LANES, split < to))
+                    multiply_by_values(tile, head.v.unrounded_values, {from, to}, {split, to}, first_channel,
+                                       sums);
                 if (arithmetic.accumulator.is_on)
                     round_sums(tile.first_key + to - 1, first_channel, sums);
             }
@@ -273,26 +304,34 @@ struct Row : vea_row_state {
         return total[channel] + total[head.v.pitch + channel];
     }
 
-    __device__ void see_scores(const Tile &tile, int checkpoint, double past_the_end) const {
-        double *seen = vea_seen_at(&job, &head, checkpoint, tile.index, row, arithmetic.tile_keys);
-        for (int key = lane; seen && key < arithmetic.tile_keys; key += QUAD)
-            seen[key] = key < tile.keys ? scores[key] : past_the_end;
+    __device__ void record_scores(const Tile &tile, int checkpoint, double past_the_end) const {
+        double *place = vea_record_at(&job, &head, checkpoint, tile.index, row, arithmetic.tile_keys);
+        for (int key = lane; place && key < arithmetic.tile_keys; key += QUAD)
+            place[key] = key < tile.keys ? scores[key] : past_the_end;
     }
 
-    __device__ void see_state(const Tile &tile) const {
+    __device__ void record_state(const Tile &tile) const {
         if (lane == 0)
-            vea_see_softmax(&job, &head, tile.index, row, reference, rescale, denominator);
+            vea_record_softmax(&job, &head, tile.index, row, reference, rescale, denominator);
         for (int channel = lane; channel < head.v.columns; channel += QUAD)
-            vea_see_sums(&job, &head, tile.index, row, channel, sum_at(channel),
-                         total[head.v.pitch + channel], tile_sum, denominator);
+            vea_record_sums(&job, &head, tile.index, row, channel, sum_at(channel),
+                            total[head.v.pitch + channel], tile_sum, denominator);
     }
 
     __device__ void attend(const Tile &tile) {
-        multiply_by_keys(tile);
-        find_logits(tile);
-        see_scores(tile, VEA_SEEN_QK, -INFINITY);
+        multiply_by_keys(tile, head.k.values, 0);
+        if (__any_sync(ALL_LANES, tile.rounded < tile.keys))
+            multiply_by_keys(tile, head.k.unrounded_values, tile.rounded);
+        const double tile_top = find_logits(tile);
+        if (job.pass == VEA_SURVEYS_TILES) {
+            if (exists() && lane == 0)
+                raise_to(vea_tile_state(&arithmetic, &head, row, tile.index),
+                         vea_tile_vote(&arithmetic, tile_top, top));
+            return;
+        }
+        record_scores(tile, VEA_RECORDED_QK, -INFINITY);
         weigh(tile);
-        if (job.surveys) {
+        if (job.pass == VEA_SURVEYS_P) {
             survey(tile, arithmetic.p.inner, head.p_inner);
             survey(tile, arithmetic.p.outer, head.p_outer);
             return;
@@ -303,10 +342,10 @@ struct Row : vea_row_state {
             round_p(tile);
         if (arithmetic.rounded_denominator)
             sum_p(tile);
-        see_scores(tile, VEA_SEEN_P, 0);
+        record_scores(tile, VEA_RECORDED_P, 0);
         add_values(tile);
         if (vea_captures_tile(&job, tile.index))
-            see_state(tile);
+            record_state(tile);
     }
 
     __device__ void finish() const {
@@ -316,7 +355,8 @@ struct Row : vea_row_state {
                                          has_visible_key ? reference + log(denominator) : -INFINITY, kept);
         if (lane == 0) {
             job.lse[vea_slot_in(&job.work, &head, 0, 1, row)] = lse;
-            vea_see_value(&job, &head, VEA_SEEN_RECIPROCAL, 0, row, has_visible_key ? kept / denominator : 0);
+            vea_record_value(&job, &head, VEA_RECORDED_RECIPROCAL, 0, row,
+                             has_visible_key ? kept / denominator : 0);
         }
         for (int channel = lane; has_visible_key && channel < head.v.columns; channel += QUAD)
             out[channel] = (sum_at(channel) / denominator + vea_v_mean(&head, channel)) * kept;
@@ -355,8 +395,9 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
     const vea_span held = vea_tiles_of(vea_slab_span(&head.k, job.slab), tile_keys);
     for (int index = max(visited.from, held.from); index < min(visited.to, held.to); index++) {
         __syncthreads(); // warps that keep in step find each other's K and V in the L1 cache
-        const Tile tile{index, index * tile_keys, min(tile_keys, head.sequence.keys - index * tile_keys),
-                        (index - held.from) * tile_keys};
+        const int first_key = index * tile_keys, keys = min(tile_keys, head.sequence.keys - first_key);
+        const Tile tile{index, first_key, keys, (index - held.from) * tile_keys,
+                        vea_rounded_in_tile(&head, row, first_key, keys)};
         if (warp_has_rows && (vea_captures_tile(&job, index) || own.is_visible_to_warp(tile)))
             own.attend(tile);
     }
@@ -364,7 +405,7 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
     if (job.slab + 1 < job.slabs) {
         if (warp_has_rows && own.lane == 0)
             head.states[row] = own;
-    } else if (!job.surveys && row >= wanted.from && row < wanted.to) {
+    } else if (job.pass == VEA_ATTENDS && row >= wanted.from && row < wanted.to) {
         own.finish();
     }
 }

@@ -1,6 +1,6 @@
 // Takes planes from their sources to rounded FP64 values. In each kernel blockIdx.y chooses the item.
 #include "recipe/reading.cuh"
-#include "rotation.h"
+#include "recipe/stored.h"
 
 namespace vea::recipe {
 
@@ -12,8 +12,18 @@ __device__ __forceinline__ int64_t all_threads() {
     return int64_t{gridDim.x} * blockDim.x;
 }
 
+__device__ double read_turned_back(const vea_plane &plane, int row, int column) {
+    if (column >= plane.rope.dims)
+        return read_source(plane, row, column);
+    const int pair = vea_rope_pair(&plane.rope, column), of_first = vea_rope_channel(&plane.rope, pair, 0);
+    double first = read_source(plane, row, of_first),
+           second = read_source(plane, row, vea_rope_channel(&plane.rope, pair, 1));
+    vea_turn_pair(&plane.rope, -row, pair, &first, &second);
+    return column == of_first ? first : second;
+}
+
 __device__ __forceinline__ double read_centred(const vea_plane &plane, int row, int column) {
-    const double value = read_source(plane, row, column);
+    const double value = read_turned_back(plane, row, column);
     return plane.means ? value - vea_means_of(&plane, row)[column] : value;
 }
 
@@ -46,6 +56,16 @@ struct Slab {
 
     __device__ double &at(int row, int column) const {
         return plane.values[vea_held_at(&plane, row - rows.from, column)];
+    }
+
+    // Copies a row of a stored plane, by one warp.
+    __device__ void fetch(int row) const {
+        for (int column = threadIdx.x % 32; column < plane.columns; column += 32) {
+            at(row, column) = vea_row_in(&plane, plane.stored, row)[column];
+            if (plane.unrounded)
+                plane.unrounded_values[vea_held_at(&plane, row - rows.from, column)] =
+                    vea_row_in(&plane, plane.unrounded, row)[column];
+        }
     }
 
     // vea_butterflies_f64, by one warp.
@@ -109,7 +129,7 @@ PLANE_KERNEL vea_recipe_means(const vea_plane *planes, int) {
         const int from = static_cast<int>(index / plane.columns) * plane.mean_rows;
         const int column = static_cast<int>(index % plane.columns);
         const double mean = average(plane, from, from + min(plane.mean_rows, plane.rows - from),
-                                    [&](int row) { return read_source(plane, row, column); });
+                                    [&](int row) { return read_turned_back(plane, row, column); });
         if (threadIdx.x % 32 == 0)
             plane.means[index] = mean;
     }
@@ -135,6 +155,43 @@ PLANE_KERNEL vea_recipe_balance(const vea_plane *planes, int group) {
         vea_balance_channel(planes, group, static_cast<int>(column));
 }
 
+// The steps of stored.h. A thread takes a row, or a warp a block.
+PLANE_KERNEL vea_recipe_store(const vea_plane *planes, int) {
+    const vea_plane &plane = planes[blockIdx.y];
+    for (int64_t index = first_thread(); plane.stored && index < plane.rows; index += all_threads()) {
+        const int row = static_cast<int>(index);
+        if (!vea_row_is_live(&plane, row))
+            continue;
+        double *values = vea_row_in(&plane, plane.stored, row);
+        for (int column = 0; column < plane.columns; column++)
+            values[column] = read_centred(plane, row, column);
+        vea_mix_row(&plane, values);
+        vea_store_row(&plane, row);
+    }
+}
+
+PLANE_KERNEL vea_recipe_measure_outer(const vea_plane *planes, int) {
+    const vea_plane plane = planes[blockIdx.y];
+    for (int64_t block = first_thread() / 32; block < vea_outer_blocks_to_measure(&plane);
+         block += all_threads() / 32)
+        vea_measure_outer_block(&plane, block, threadIdx.x % 32, 32);
+}
+
+PLANE_KERNEL vea_recipe_round_blocks(const vea_plane *planes, int) {
+    const vea_plane plane = planes[blockIdx.y];
+    for (int64_t block = first_thread() / 32; block < vea_blocks_to_round(&plane);
+         block += all_threads() / 32)
+        vea_round_stored_block(&plane, block, threadIdx.x % 32, 32);
+}
+
+PLANE_KERNEL vea_recipe_restore(const vea_plane *planes, int) {
+    const vea_plane &plane = planes[blockIdx.y];
+    for (int64_t row = first_thread(); plane.restores && row < plane.rows; row += all_threads()) {
+        if (vea_row_is_live(&plane, static_cast<int>(row)))
+            vea_restore_row(&plane, static_cast<int>(row));
+    }
+}
+
 // Takes away what the last slab left.
 PLANE_KERNEL vea_recipe_clear(const vea_plane *planes, int index) {
     const Slab slab(planes[blockIdx.y], index);
@@ -142,6 +199,8 @@ PLANE_KERNEL vea_recipe_clear(const vea_plane *planes, int index) {
     if (slab.rows.from == slab.rows.to)
         return;
     clear(plane.values, vea_held_size(&plane));
+    if (plane.unrounded_values)
+        clear(plane.unrounded_values, vea_held_size(&plane));
     if (plane.inner && vea_blocks_fit_slabs(&plane))
         clear(plane.inner, vea_table_size(&plane, &plane.rounder.inner, vea_most_slab_rows(&plane)));
 }
@@ -153,6 +212,10 @@ PLANE_KERNEL vea_recipe_hold(const vea_plane *planes, int index) {
     for (int row = slab.rows.from + first_thread() / 32; row < slab.rows.to; row += all_threads() / 32) {
         if (!vea_row_is_live(&plane, row))
             continue;
+        if (plane.stored) {
+            slab.fetch(row);
+            continue;
+        }
         for (int column = threadIdx.x % 32; column < plane.columns; column += 32) {
             double value = read_centred(plane, row, column);
             value = plane.factors ? value * plane.factors[column] : value;
@@ -177,8 +240,9 @@ PLANE_KERNEL vea_recipe_round(const vea_plane *planes, int index) {
     for (int row = slab.rows.from + first_thread() / 32; row < slab.rows.to; row += all_threads() / 32) {
         for (int column = threadIdx.x % 32; column < plane.columns; column += 32) {
             double &value = slab.at(row, column);
-            value = vea_round(&plane.rounder, plane.rounder.mode, value, slab.scale_at(row, column),
-                              vea_place_of(&plane, row, column));
+            if (!plane.stored)
+                value = vea_round(&plane.rounder, plane.rounder.mode, value, slab.scale_at(row, column),
+                                  vea_place_of(&plane, row, column));
             if (target)
                 target[row * plane.target.row_stride + column] = value;
         }

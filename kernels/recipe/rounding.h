@@ -15,22 +15,45 @@ typedef struct vea_format {
 enum { VEA_TO_NEAREST = 0, VEA_TO_ZERO, VEA_STOCHASTIC };
 enum { VEA_NO_SCALE = 0, VEA_F32_SCALE, VEA_POWER_SCALE, VEA_NARROW_SCALE };
 
+/* What of a block sets its scale: its largest magnitude, its least and largest values (with a zero point),
+ * its root mean square, or the rule of one of ggml's formats or of the pages of vea's cache. */
+enum { VEA_FIT_LARGEST = 0, VEA_FIT_ENDS, VEA_FIT_RMS, VEA_FIT_Q4_0, VEA_FIT_Q8_0, VEA_FIT_PAGE };
+
 /* Which elements of a matrix share a scale. A size of 0 is the whole axis. The rows of a block are dealt, in
  * runs, to `ways` scales. */
 typedef struct vea_blocks {
     int32_t rows, columns, ways, run;
 } vea_blocks;
 
-/* A vea_rounding with its names looked up and its defaults filled in. */
+/* A rounding with its names looked up and its defaults filled in. */
 typedef struct vea_rounder {
-    int32_t is_on, mode, scale, has_outer;
+    int32_t is_on, is_function; /* the second means that the caller rounds instead */
+    int32_t mode, scale, has_outer, fit;
+    int32_t bits, scale_bits;
     int32_t dtype; /* the vea_dtype that holds the results */
+    int32_t level_count;
+    const double *levels; /* of a codebook, in rising order; else NULL */
     vea_format format, scale_format;
     vea_blocks inner, outer;
-    double range;     /* what a block's largest magnitude becomes */
+    double range;     /* what the measure of a block becomes */
+    double outliers;  /* the share of each block that stays exact */
     uint64_t dropped; /* the low bits of a double that the arithmetic of scaling does not keep */
     uint64_t seed;
 } vea_rounder;
+
+VEA_SHARED int vea_is_rounded(const vea_rounder *rounder) {
+    return rounder->is_on || rounder->is_function;
+}
+
+/* Whether it takes block.h. The others need only a table of largest magnitudes, and round in vectors. */
+VEA_SHARED int vea_rounds_by_block(const vea_rounder *rounder) {
+    return rounder->fit != VEA_FIT_LARGEST || rounder->outliers > 0 || rounder->levels;
+}
+
+/* Rounded up, but not for the error of a decimal fraction: 0.07 * 100 is a little over 7. */
+VEA_SHARED double vea_outlier_count(const vea_rounder *rounder, double elements) {
+    return ceil(rounder->outliers * elements * (1 - 0x1p-50));
+}
 
 enum { VEA_BITS_BEYOND_F32 = 29 };
 

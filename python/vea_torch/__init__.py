@@ -6,7 +6,7 @@ from contextlib import suppress
 import wrapt
 
 from ._core import variants
-from .backends.recipe import Recipe
+from .backends.recipe import Recipe, recipes
 from .cache import KVCache
 from .checking import Check, check
 from .dispatch.auto import report as auto_report
@@ -33,6 +33,7 @@ __all__ = [
     "auto_report",
     "bench",
     "check",
+    "recipes",
     "record",
     "swap",
     "variants",

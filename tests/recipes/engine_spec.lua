@@ -91,8 +91,10 @@ describe("a recipe", function()
         for seed = 1, 120 do
             local draw = draws.new(seed)
             local problem = vea.generate(draws.pattern_options(draw, SMALL))
-            local fields = seed % 2 == 0 and {} or support.draw_fields(draw)
-            for _, name in ipairs { "q", "k", "p", "v", "exp", "accumulate", "output" } do
+            local fields = seed % 3 == 0 and {}
+                or seed % 3 == 1 and support.draw_fields(draw)
+                or support.draw_cache_fields(draw, problem.sizes.head_dim)
+            for _, name in ipairs { "q", "k", "p", "v", "exp", "accumulate", "output", "skip" } do
                 fields[name] = nil
             end
             local run = support.run(fields, problem)
@@ -160,11 +162,13 @@ describe("a recipe", function()
     end)
 
     it("gives the same bits on any path and threads, for any part, with or without a capture", function()
-        for seed = 1, 30 do
+        for seed = 1, 60 do
             local draw = draws.new(seed)
             local problem =
                 vea.generate(draws.pattern_options(draw, { q_len = 150, kv_len = 150, head_dim = 12 }))
-            local fields, sizes = support.draw_fields(draw), problem.sizes
+            local sizes = problem.sizes
+            local fields = seed % 2 == 0 and support.draw_fields(draw)
+                or support.draw_cache_fields(draw, sizes.head_dim)
             local whole = support.run(fields, problem)
             local from, head = draw(0, sizes.q_len - 1), draw(0, sizes.heads - 1)
             local only = { head = head, rows = { from, draw(from + 1, sizes.q_len) } }

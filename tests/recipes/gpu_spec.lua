@@ -40,6 +40,10 @@ local function expect_agreement(fields, problem, given, label)
     end
     expect_close(on_gpu.out, on_cpu.out, label .. "out")
     expect_close(on_gpu.lse, on_cpu.lse, label .. "lse")
+    assert.equal(on_cpu.skipped, on_gpu.skipped, label)
+    if not (problem.softcap or problem.sinks) then
+        assert.equal(0, (search.differences(on_gpu.out:to("cpu"), on_cpu.out)), label .. "the bits of out")
+    end
 end
 
 describe("a recipe on the GPU #gpu", function()
@@ -65,6 +69,22 @@ describe("a recipe on the GPU #gpu", function()
             )
         end
     end)
+
+    for tag, sizes in pairs {
+        caches = { seeds = 200, q_len = 100, kv_len = 300, head_dim = 70 },
+        slabs = { seeds = 30, q_len = 20, kv_len = 5000, head_dim = 20 },
+        small = { seeds = 16, q_len = 20, kv_len = 150, head_dim = 12 },
+    } do
+        it("agrees with it for random recipes of caches #" .. tag, function()
+            needs.gpu(vea.recipe {})
+            for seed = 1, sizes.seeds do
+                local draw = draws.new(seed)
+                local problem = vea.generate(draws.pattern_options(draw, sizes))
+                local fields = support.draw_cache_fields(draw, problem.sizes.head_dim)
+                expect_agreement(fields, problem, { capture = draw(0, 2) == 0 }, "seed " .. seed)
+            end
+        end)
+    end
 
     it("agrees with it for each ready recipe, the largest tile and more heads than a batch holds", function()
         needs.gpu(vea.recipe {})

@@ -42,14 +42,16 @@ describe("the ready recipes", function()
         assert.matches("4 of 4 are within 30%%", printed)
     end)
 
-    it("are all in the chart of error against bits, and keep SageAttention's orders", function()
+    it("of kernels are all in the chart of error against bits, and keep SageAttention's orders", function()
         local sample = require("vea.base.paths").absolute("experiments/data/smollm2-135m.safetensors")
         local printed, folder =
             experiment("compare_recipes", "--input", sample, "--only", "layers.14", "--plot", "a.svg")
         assert.equal(3, select(2, printed:gsub("\n  holds on ", "")))
-        for name in pairs(vea.recipes) do
-            assert.matches("\n" .. name .. " ", printed)
-            assert.matches("[> ]" .. name .. "[,<]", files.read(folder .. "/a.svg"))
+        for name, variant in pairs(vea.recipes) do
+            if vea.describe_recipe(variant).fields.q then
+                assert.matches("\n" .. name .. " ", printed)
+                assert.matches("[> ]" .. name .. "[,<]", files.read(folder .. "/a.svg"))
+            end
         end
     end)
 

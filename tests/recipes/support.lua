@@ -60,7 +60,44 @@ function M.draw_softmax(draw, modes)
     }
 end
 
---- Any recipe.
+--- A rounding with a zero point, a codebook, outliers or a cache's own rule. P's must keep within a row.
+function M.draw_cache_rounding(draw, modes, within_a_row)
+    if draw(0, 4) == 0 then
+        return { format = draw { "q4_0", "q8_0", not within_a_row and "page4" or nil } }
+    end
+    local rounding = {
+        format = draw { "uint2", "uint4", "int4", "e2m1", "nf4", { -1, -0.3, 0.2, 0.9 } },
+        block = { within_a_row and 1 or draw { 1, 4, 24, 128 }, draw { 0, 1, 7, 32 } },
+        scale = draw { "f32", "f16" },
+        rounding = draw(modes),
+        zero = draw { true, false },
+        outliers = draw { false, 0.01, 0.2 } or nil,
+    }
+    rounding.interleave = rounding.block[1] == 24 and draw { false, { 4, 2 } } or nil
+    rounding.measure = not rounding.zero and draw { false, false, "rms" } or nil
+    if not (rounding.zero or rounding.outliers or rounding.measure or within_a_row) then
+        rounding.scale, rounding.outer = "e4m3", { rounding.block[1] * draw(0, 2), 0 }
+    end
+    return rounding
+end
+
+--- Any recipe for a cache, for heads of an even size or not.
+function M.draw_cache_fields(draw, head_dim)
+    local modes, fields = { "nearest", "nearest", "zero", "stochastic" }, M.draw_fields(draw)
+    fields.k, fields.v = M.draw_cache_rounding(draw, modes), M.draw_cache_rounding(draw, modes)
+    for _, name in ipairs { "q", "p", "output" } do
+        fields[name] = draw(0, 3) == 0 and M.draw_cache_rounding(draw, modes, name == "p") or fields[name]
+    end
+    fields.rotate_v = draw(0, 1) == 0
+    fields.exact = draw(0, 2) > 0 and { first = draw(0, 5), recent = draw { 0, 1, 7, 64 } }
+    fields.skip = draw(0, 1) == 0 and { threshold = draw { 0.1, 0.6, 1 }, rows = draw { 1, 3, 16, 40 } }
+    fields.before_rope = head_dim > 1
+        and draw(0, 1) == 0
+        and { theta = 500, dims = 2 * draw(1, math.floor(head_dim / 2)), interleaved = draw { true, false } }
+    return fields
+end
+
+--- Any other recipe.
 function M.draw_fields(draw)
     local modes = { "nearest", "nearest", "zero", "stochastic" }
     local fields = M.draw_softmax(draw, modes)

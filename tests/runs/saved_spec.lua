@@ -123,6 +123,8 @@ describe("a saved run", function()
 end)
 
 describe("a run recorded on a GPU", function()
+    teardown(require("tests.recipes.support").forget_recipes)
+
     for name in pairs(require "tests.support.gpu_fixtures") do
         it("replays bit for bit on the model: " .. name, function()
             local path = FIXTURES .. "/" .. name

@@ -76,7 +76,7 @@ for _, release in ipairs(options.names(MADE_WITH)) do
                 end
                 old.run, new.run = json.decode(old.run), json.decode(new.run)
                 if old.run.registered then -- a recipe may be spelled anew, and the replay has checked it
-                    old.run.registered.definition = nil
+                    old.run.registered.definition, old.run.arithmetic = nil, nil
                 end
                 expect_within(new, old, "metadata")
             end)

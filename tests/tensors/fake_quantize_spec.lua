@@ -100,6 +100,18 @@ describe("fake_quantize", function()
         )
     end)
 
+    it("gives unsigned formats a zero point, and takes codebooks and outliers", function()
+        assert.same({ -3, -1, 1, 3 }, rounded({ -3, -1, 1, 3 }, "uint4"))
+        assert.same({ 0, 0, 1, 3 }, rounded({ -3, -1, 1, 3 }, { format = "uint4", zero = false }))
+        assert.same({ 5, 5 }, rounded({ 5, 5 }, "uint2"))
+        assert.same({ -4, -1, 1, 4 }, rounded({ -4, -2, 0.1, 3 }, { 1, 0.25, -0.25, -1 }))
+        assert.same({ 3, -99, 1, -2 }, rounded({ 3, -99, 1.2, -1.6 }, { format = "int3", outliers = 0.01 }))
+        local ends = rounded({ 0 / 0, -math.huge, 2, 8, math.huge }, { format = "uint2" })
+        assert.same({ true, 2, 2, 8, 8 }, { ends[1] ~= ends[1], unpack(ends, 2) })
+        local stochastic = { format = { -1, 0.25, 1 }, scale = "none", rounding = "stochastic" }
+        assert.near(0.5, vea.zeros({ 40000 }):fill(0.5):fake_quantize(stochastic):mean(), 0.01)
+    end)
+
     it("rounds ties to even, or toward zero, once from FP64", function()
         assert.same({ 0, 2, 2, -2, 3 }, rounded({ 0.5, 1.5, 2.5, -2.5, 2.5 + 2 ^ -40 }, unscaled("int4")))
         assert.same({ 0, 1.5, -4 }, rounded({ 0.49, 1.99, -5.9 }, unscaled("e2m1", "zero")))
@@ -187,18 +199,35 @@ describe("fake_quantize", function()
             ['unknown format "int1"'] = "int1",
             ['unknown format "e0m3"'] = "e0m3",
             ['unknown format "int99999999999"'] = "int99999999999",
-            ['unknown scale "int8"'] = { format = "e2m1", scale = "int8" },
-            ["block must be two integers, { rows, columns }, not [16]"] = { format = "e2m1", block = { 16 } },
-            ["block must be two integers, { rows, columns }, not 16"] = { format = "e2m1", block = 16 },
+            ['scale must be f32, e8m0, none, or a float format such as e4m3, not "int8"'] = {
+                format = "e2m1",
+                scale = "int8",
+            },
+            ["block must be two integers from 0 to 2^30, { rows, columns }, not [16]"] = {
+                format = "e2m1",
+                block = { 16 },
+            },
+            ["{ rows, columns }, not 16"] = { format = "e2m1", block = 16 },
             ["outer must be two integers"] = { format = "e2m1", outer = { 1, 1, 1 } },
-            ["at least 0, not -1"] = { format = "e2m1", block = { -1, 1 } },
+            ["not [-1, 1]"] = { format = "e2m1", block = { -1, 1 } },
             ['block describes a scale, but scale is "none"'] = { format = "f16", block = { 1, 0 } },
             ['needs a scale such as "e4m3"'] = { format = "e2m1", outer = { 0, 0 } },
             ["must hold whole blocks of { 1, 16 }"] = { format = "nvfp4", outer = { 1, 24 } },
             ['"mxfp4" fixes the block and the scale'] = { format = "mxfp4", block = { 1, 16 } },
             ['a seed needs rounding = "stochastic"'] = { format = "e4m3", seed = 1 },
             ["divides the block's 12 rows"] = { format = "int8", block = { 12, 0 }, interleave = { 4, 2 } },
-            ['unknown option "blocks"; did you mean "block"?'] = { format = "int8", blocks = { 1, 0 } },
+            ['unknown field "blocks"; did you mean "block"?'] = { format = "int8", blocks = { 1, 0 } },
+            ["the codebook has 1 twice"] = { 1, -1, 1 },
+            ["a codebook of 2 to 256 finite numbers, not [0, inf]"] = { format = { 0, math.huge } },
+            ["outliers must be a number from 0 to 1, not 2"] = { format = "int4", outliers = 2 },
+            ["zero must be true or false, not 8"] = { format = "uint4", zero = 8 },
+            ["a zero point does not go with an e8m0 scale"] = { format = "uint4", scale = "e8m0" },
+            ["does not go with outliers"] = { format = "nvfp4", outliers = 0.1 },
+            ['"q4_0" fixes the block and the scale; to choose rounding'] = {
+                format = "q4_0",
+                rounding = "zero",
+            },
+            ["the rounding must be a format, a codebook or a table of fields, not a tensor"] = tensor,
             ["format must be a string"] = { block = { 1, 0 } },
         } do
             assert.not_matches("\n", raises(message, tensor.fake_quantize, tensor, rounding))

@@ -87,3 +87,18 @@ def test_perplexity_py_measures_variants_options_and_a_plan(run, folder):
     rows = table("--recipe", '{"name": "exact"}', "--recipe", '{"q": "nvfp4"}')
     assert float(rows["exact"][3]) == 0 < float(rows["recipe-2"][3])
     run("perplexity.py", "--variant", "hoper", status=2)
+
+
+def test_compare_caches_reads_each_recipe_as_a_cache_and_draws_a_chart(run, folder):
+    arguments = "compare_caches", "--model", folder, "--tokens", "80"
+    # The last two are the same for a step of decoding, but in one pass the first would see later tokens.
+    recipes = "kivi2", "q8_0", '{"v": {"format": "int3"}}', '{"v": {"format": "int3"}, "exact": {}}'
+    printed = run(*arguments, *(f"--recipe={recipe}" for recipe in recipes), "--plot", folder / "chart.svg")
+    rows = {name: figures for name, *figures in map(str.split, printed.splitlines()[4:8])}
+    assert (rows["kivi2"][0], rows["q8_0"][0]) == ("3.00", "8.50")
+    assert all(float(rows["kivi2"][column]) > float(rows["q8_0"][column]) for column in (4, 5))
+    assert rows["recipe-3"] == rows["recipe-4"]
+    assert "worst head" in printed.split("\n\n", 2)[2]
+    assert "kivi2" in (folder / "chart.svg").read_text()
+    run(*arguments, "--plot", folder / "config.json", status=2)
+    run(*arguments, "--recipe", "kivi3", status=2)

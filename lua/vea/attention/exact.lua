@@ -20,7 +20,7 @@ function M.attend(problem, given, caller)
     local home, device = problem.q.device, checked.device
     if device == "auto" then
         -- The GPUs that run an empty recipe are those that run FP64 attention.
-        local has_gpu = core.C.vea_recipe_supports(core.struct("vea_recipe"), 0) == core.C.VEA_OK
+        local has_gpu = core.C.vea_recipe_supports(require("vea.base.field").struct {}, 0) == core.C.VEA_OK
         device = home == "cpu" and has_gpu and "cuda" or home
     end
     local only = selection.struct(checked, caller)

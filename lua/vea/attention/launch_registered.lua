@@ -17,6 +17,7 @@ local RESULT_SCHEMA = {
     checkpoints = { type = "table", default = {} },
     device = { type = "string", default = "cpu" },
     gpu = { type = "table" },
+    skipped = { type = "number" },
 }
 
 --- `out` or `lse` for the part that is wanted, from a tensor of that part or of the whole problem.
@@ -83,7 +84,7 @@ function M.run(variant, problem, own, request, caller)
         names = request.names,
     })
     result = options.check(result, RESULT_SCHEMA, label)
-    run.device, run.gpu = result.device, result.gpu
+    run.device, run.gpu, run.skipped = result.device, result.gpu, result.skipped
     if run.device ~= "cpu" and type((run.gpu or {}).name) ~= "string" then
         errors.raise("%s comes from %s, and must name its gpu", label, run.device)
     end

@@ -10,6 +10,8 @@ local variants = require "vea.attention.variants"
 ---@field dtype? string what it is fed, if not the problem's own tensors
 ---@field stages? string[] the rows of its error budget, in data-flow order
 ---@field staged? fun(run: vea.Run, place: vea.HeadRows, stage: string, truth: vea.Tensor): vea.Tensor
+---@field without? fun(run: vea.Run, part: table): table<string, vea.Tensor> outputs that each lack one field
+---@field untried? table<string, boolean> switches that advice must not turn on
 ---@field hints? table<string, string> for a stage: what makes its error smaller
 ---@field labels? table<string, string> for a stage: its name in a report
 ---@field like? string the variant whose stages stand in for its own

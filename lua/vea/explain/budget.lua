@@ -34,6 +34,7 @@ local trials = require "vea.explain.trials"
 ---@field heads vea.HeadBudget[]
 ---@field worst_head vea.HeadBudget
 ---@field cause? string the code of a finding, if the worst head is far off
+---@field without table<string, vea.Comparison> for a recipe: the total without each of its cache's fields
 ---@field remedies vea.Remedy[]
 ---@field advice string
 ---@field against string "problem" or "dequantized inputs"
@@ -139,13 +140,18 @@ function M.of_run(run, given)
             arithmetics.of(source).labels or {}
         ),
         heads = {},
+        without = {},
         against = run.problem and "problem" or "dequantized inputs",
     }
     if not run.problem then
         notes[1] = NO_PROBLEM
         errors.notice("run:error_budget: %s", NO_PROBLEM)
     end
-    local differs = measure_stages(budget, run, source, part, truth)
+    local differs, without = measure_stages(budget, run, source, part, truth), arithmetics.of(source).without
+    for name, output in pairs(without and without(source, part) or {}) do
+        budget.without[name] =
+            compare.compare(fields.by_head(output, run.layout), fields.by_head(truth, run.layout))
+    end
     budget.model = differs and source.variant or nil
     notes[#notes + 1] = differs and OF_A_MODEL:format(text.printable(source.variant)) or nil
     notes[#notes + 1] = hidden_rows(budget)
@@ -208,6 +214,9 @@ function Budget:__tostring()
         { ("error budget: rel_l1 %.4g against FP64, most from %s"):format(self.total.rel_l1, self.largest) }
     lines[#lines + 1] = self.note and "Note: " .. self.note .. "."
     lines[#lines + 1] = stage_table(self)
+    for _, name in ipairs(options.names(self.without)) do
+        lines[#lines + 1] = ("  without %-12s %.2e"):format(name, self.without[name].rel_l1)
+    end
     lines[#lines + 1] = #self.heads > 1 and head_table(self) or nil
     lines[#lines + 1] = self.advice
     return table.concat(lines, "\n")

@@ -130,7 +130,15 @@ local function candidates(run, variant)
         list[#list + 1] = { variant = name }
     end
     list[#list + 1] = run.out_dtype == "f16" and { out_dtype = "f32" } or nil
-    return list
+    local allowed, untried = {}, arithmetics.of(run).untried or {}
+    for _, changes in ipairs(list) do
+        local is_allowed = true
+        for name in pairs(untried) do
+            is_allowed = is_allowed and not changes[name]
+        end
+        allowed[#allowed + 1] = is_allowed and changes or nil
+    end
+    return allowed
 end
 
 --- The rows to look at in a head's output, counted as in the tensors: all of them, unless only some are far

@@ -6,6 +6,8 @@ local options = require "vea.base.options"
 
 local M = {}
 
+local VERSION = 2
+
 --- From function to token, and from token to function.
 local known = {}
 
@@ -39,11 +41,38 @@ function M.of(fields)
     return definition
 end
 
+--- What a run keeps. The version tells which defaults its fields rest on.
+---@param fields vea.RecipeFields
+---@return table<string, any>
+function M.stored(fields)
+    return options.merge(M.of(fields), { version = VERSION })
+end
+
+--- Spells out the defaults of vea 0.2, whose definitions have no version, where they differ from today's.
+---@param fields table
+---@param smooths_q boolean
+local function pin_first_defaults(fields, smooths_q)
+    for _, name in ipairs(fields_module.roundings) do
+        local rounding = fields[name]
+        if type(rounding) == "table" and tostring(rounding.format):find("^uint") then
+            fields[name] = options.merge(rounding, { zero = false })
+        end
+    end
+    fields.smooth_q_keys = smooths_q and "unrounded" or nil
+end
+
 --- The fields of a definition, which may come from a stranger.
 ---@param definition any
+---@param settings? table<string, any> the options of the run that it comes from
 ---@return vea.RecipeFields
-function M.fields(definition)
+function M.fields(definition, settings)
     local fields = options.merge(options.value(definition, { type = "table" }, "its recipe"))
+    if fields.version == nil then
+        pin_first_defaults(fields, fields.smooth_q or (settings or {}).smooth_q)
+    elseif fields.version ~= VERSION then
+        errors.raise("its recipe has the version %s: get a newer vea", errors.show(fields.version))
+    end
+    fields.version = nil
     for _, name in ipairs(fields_module.operands) do
         local token = type(fields[name]) == "table" and fields[name].lua
         local function missing()

@@ -4,15 +4,22 @@ local checkpoints = require "vea.attention.checkpoints"
 local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
+local field = require "vea.base.field"
 local fields_module = require "vea.recipes.fields"
 local object = require "vea.tensors.object"
-local options = require "vea.base.options"
 local problems = require "vea.attention.problem"
 local selection = require "vea.attention.selection"
 local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
 
 local C = core.C
+
+---@class vea.RecipeRequest
+---@field device string
+---@field computed table
+---@field captured? table
+---@field names? string[] of the checkpoints
+---@field left_exact? table<string, boolean> the stages to switch off
 
 local M = {}
 
@@ -24,7 +31,7 @@ function M.gpu_support(fields, gpu)
     local name = fields_module.first_function(fields)
     if name then
         return false, ("the recipe's %s is a Lua function, which runs on the CPU only"):format(name)
-    elseif C.vea_recipe_supports(fields_module.struct(fields), gpu) ~= C.VEA_OK then
+    elseif C.vea_recipe_supports(field.struct(fields), gpu) ~= C.VEA_OK then
         return false, ffi.string(C.vea_last_error())
     end
     return true
@@ -65,7 +72,7 @@ local function apply(fields, name, tensor)
     return rounded:to("cpu")
 end
 
---- Q, K and V as a recipe's products get them, f64 [batch, head, row, channel].
+--- Q, K and V as a recipe's roundings get them, f64 [batch, head, row, channel].
 ---@param fields vea.RecipeFields
 ---@param problem vea.Problem
 ---@return table<string, vea.Tensor>
@@ -73,18 +80,14 @@ function M.operands(fields, problem)
     local made = { q = ffi.new("vea_tensor"), k = ffi.new("vea_tensor"), v = ffi.new("vea_tensor") }
     core.call(
         "vea_recipe_operands",
-        fields_module.struct(fields),
+        field.struct(fields),
         problems.struct(problem),
+        false,
         made.q,
         made.k,
         made.v
     )
-    local operands = { q = tensors.adopt(made.q), k = tensors.adopt(made.k), v = tensors.adopt(made.v) }
-    for _, name in ipairs(options.names(operands)) do
-        operands[name] = type(fields[name]) == "function" and apply(fields, name, operands[name])
-            or operands[name]
-    end
-    return operands
+    return { q = tensors.adopt(made.q), k = tensors.adopt(made.k), v = tensors.adopt(made.v) }
 end
 
 --- Calls the core, which calls the function for P on each tile. An error in that is raised here.
@@ -104,7 +107,7 @@ local function run_with_p_function(fields, problem, call, result)
         return ok
     end) --[[@as any]]
     call.p_function = callback
-    local status = C.vea_recipe_run(fields_module.struct(fields), problems.struct(problem), call, result)
+    local status = C.vea_recipe_run(field.struct(fields), problems.struct(problem), call, result)
     callback:free()
     if failure then
         error(failure[1], 0)
@@ -116,7 +119,7 @@ jit.off(run_with_p_function) -- C may not call back into Lua from compiled code
 --- The fields that a registered variant's function returns.
 ---@param fields vea.RecipeFields
 ---@param problem vea.Problem
----@param request { device: string, computed: table, captured: table?, names: string[]? }
+---@param request vea.RecipeRequest
 ---@return table<string, any>
 function M.run(fields, problem, request)
     local device = choose_device(fields, problem, request.device)
@@ -128,18 +131,26 @@ function M.run(fields, problem, request)
     for _, name in ipairs(request.names or {}) do
         call.capture = bit.bor(call.capture, bit.lshift(1, checkpoints.code(name, "capture")))
     end
+    local left_exact, skipped = request.left_exact or {}, ffi.new("double[1]") --[[@as any]]
+    for stage in pairs(left_exact) do
+        call.left_exact = bit.bor(call.left_exact, C["VEA_RECIPE_" .. stage:upper()] --[[@as integer]])
+    end
+    call.skipped = skipped
+    local function is_function(name)
+        return type(fields[name]) == "function" and not left_exact[name]
+    end
     local operands
     for _, name in ipairs { "q", "k", "v" } do
-        if type(fields[name]) == "function" then
+        if is_function(name) then
             operands = operands or M.operands(fields, problem)
-            call[name] = tensors.struct(operands[name])
+            call[name] = tensors.struct(operands[name]:copy(apply(fields, name, operands[name]:clone())))
         end
     end
     local result = ffi.new("vea_run_result") --[[@as any]]
-    if type(fields.p) == "function" then
+    if is_function("p") then
         run_with_p_function(fields, problem, call, result)
     else
-        core.call("vea_recipe_run", fields_module.struct(fields), problems.struct(problem), call, result)
+        core.call("vea_recipe_run", field.struct(fields), problems.struct(problem), call, result)
     end
     for _, operand in pairs(operands or {}) do
         operand:free()
@@ -153,6 +164,7 @@ function M.run(fields, problem, request)
         out = tensors.adopt(result.out),
         lse = tensors.adopt(result.lse),
         checkpoints = captured,
+        skipped = fields.skip and skipped[0],
         device = tensors.device_name(device),
         gpu = device.kind ~= C.VEA_CPU and variants.gpus()[device.index + 1] or nil,
     }

@@ -1,13 +1,15 @@
 --- Recipes as variants: `vea.recipe`, the ready ones, and those of saved runs.
 
+local core = require "vea.base.core"
 local definitions = require "vea.recipes.definition"
 local engine = require "vea.recipes.engine"
 local errors = require "vea.base.errors"
+local ffi = require "ffi"
 local fields_module = require "vea.recipes.fields"
+local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local printable = require "vea.base.printable"
-local ready = require "vea.recipes.ready"
 local settings = require "vea.recipes.settings"
 local traits = require "vea.recipes.traits"
 local variants = require "vea.attention.variants"
@@ -17,12 +19,15 @@ local variants = require "vea.attention.variants"
 ---@field fields table<string, any>
 ---@field bits table<string, number>
 ---@field python? string
+---@field looks_ahead? string
 local Description = { __name = "recipe description" }
 
 local M = {}
 
 --- Starts the names of the ready ones, so that no user's recipe takes their place.
 local READY = "recipes."
+
+local ready = json.decode(ffi.string(core.C.vea_ready_recipes()))
 
 --- The ready recipes' names, by their keys. Each becomes a variant when its name is first used.
 ---@type table<string, string>
@@ -33,7 +38,7 @@ end
 
 local CHECKPOINTS = { "qk", "m", "rescale", "d", "p", "pv", "ro", "reciprocal" }
 local NAME = { type = "string" }
-local SCHEMA = options.merge(fields_module.schema, { name = NAME, base = NAME })
+local OWN_FIELDS = { name = NAME, base = NAME }
 local LONGEST_NAME, BLOCK_ROWS = 64, 64
 
 --- A name that follows from an arithmetic alone.
@@ -80,20 +85,25 @@ local function register(fields, name)
         kind = "recipe",
         summary = fields_module.as_lua(fields),
         arithmetic = arithmetic,
-        definition = definitions.of(fields),
+        definition = definitions.stored(fields),
         features = { "out_dtype", unpack(pattern.feature_names) },
         options = settings.schema(fields),
         checkpoints = CHECKPOINTS,
         traits = traits.of(fields),
         geometry = function()
-            local tile_keys = fields.tile_keys or fields_module.defaults.tile_keys
+            local tile_keys = fields_module.describe(fields).tile_keys
             return { block_rows = BLOCK_ROWS, tile_keys = tile_keys, pv_dtype = "f64" }
         end,
         gpu_support = function(gpu)
             return engine.gpu_support(fields, gpu)
         end,
         run = function(problem, request)
-            return engine.run(settings.applied(fields, request.options, request.out_dtype), problem, request)
+            local applied = settings.applied(fields, request.options, request.out_dtype)
+            local cause = applied.exact and problem.sizes.q_len > 1 and fields_module.looks_ahead(applied)
+            if cause then
+                errors.notice("the recipe's %s takes in other rows, so one pass differs from decoding", cause)
+            end
+            return engine.run(applied, problem, request)
         end,
     }
 end
@@ -113,7 +123,10 @@ end
 
 --- Makes a variant from an arithmetic alone, and gives its name. What is left out is exact.
 ---   q, k, p, v    a rounding, as in `t:fake_quantize`, or a function from a tensor to its rounded values
----   smooth_q, smooth_k, smooth_v, balance, rotate   true to change the tensors before they are rounded
+---   smooth_q, smooth_k, smooth_v, balance, rotate, rotate_v   true to change the tensors before rounding
+---   exact         `{ first, recent }`: how many of the first and of the latest keys a row reads unrounded
+---   before_rope   `{ theta, dims, interleaved }`: K is rounded as it was before its rotary embedding
+---   skip          `{ threshold, rows }`: leaves out the tiles whose weights are all that small
 ---   tile_keys     the keys in a tile of the online softmax (128)
 ---   maximum       P is relative to the "running" maximum (the default), or to its "tile"'s
 ---   exp           "exact", "linear", or a polynomial's coefficients for 2^x on [0, 1), the constant first
@@ -126,7 +139,7 @@ end
 ---@return string
 function M.recipe(given)
     options.value(given, { type = "table" }, "vea.recipe: the fields")
-    local own = options.check(given, SCHEMA, "vea.recipe")
+    local own = options.check(options.pick(given, OWN_FIELDS), OWN_FIELDS, "vea.recipe")
     local name, base = own.name, own.base and fields_of(own.base, "vea.recipe: base") or {}
     if name and (name == "" or #name > LONGEST_NAME or name:find("%c") or name:sub(1, #READY) == READY) then
         local rule = 'one line of 1 to %d bytes that does not start with "%s"'
@@ -137,25 +150,32 @@ function M.recipe(given)
             errors.show(name)
         )
     end
-    own.name, own.base = nil, nil
-    return register(fields_module.check(options.merge(base, own), "vea.recipe"), name)
+    local merged = options.merge(base, given)
+    merged.name, merged.base = nil, nil
+    return register(fields_module.check(merged, "vea.recipe"), name)
 end
 
 --- What a recipe is made of. Print it, or read its `fields`, its `python` source for `vea_torch`, and the
---- `bits` for each element of `q`, `k`, `p` and `v`, which count the scales at `head_dim` (128).
+--- `bits` for each element of `q`, `k`, `p` and `v`, which count the scales, zero points and outliers at
+--- `head_dim` (128). `looks_ahead` names a field through which one pass differs from decoding, if any does.
 ---@param name string
 ---@param given? { head_dim: integer? }
 ---@return vea.RecipeDescription
 function M.describe_recipe(name, given)
-    local schema = { head_dim = { type = "integer", min = 1, default = 128 } }
+    local schema = { head_dim = { type = "integer", min = 1, max = 2 ^ 30, default = 128 } }
     local head_dim = options.check(given, schema, "vea.describe_recipe").head_dim
     local fields, full_name = fields_of(name, "vea.describe_recipe: the recipe")
-    local bits = {}
+    local info, bits = fields_module.describe(fields, head_dim), {}
     for _, operand in ipairs(fields_module.operands) do
-        bits[operand] = traits.bits(fields, operand, head_dim)
+        bits[operand] = info[operand].bits > 0 and info[operand].bits or nil
     end
-    local description =
-        { name = full_name, fields = fields, bits = bits, python = fields_module.as_python(fields) }
+    local description = {
+        name = full_name,
+        fields = fields,
+        bits = bits,
+        python = fields_module.as_python(fields),
+        looks_ahead = fields_module.looks_ahead(fields),
+    }
     return setmetatable(description, Description)
 end
 
@@ -189,15 +209,14 @@ function M.of_word(word)
     return M.recipe((chunk or errors.usage("%s", failure))())
 end
 
---- Registers the recipe of a saved run, and gives its name. It takes the place of no other.
+--- Registers the recipe of a saved run, and points the run to it. It takes the place of no other.
 ---@param definition any
----@param name string
----@return string
-function M.restore(definition, name)
-    local fields = definitions.fields(definition)
+---@param run vea.Run
+function M.restore(definition, run)
+    local fields, name = definitions.fields(definition, run.options), run.variant
     local earlier = registered_as(name) or M.ready(name) and variants.find(name)
-    local is_free = not earlier or earlier.arithmetic == arithmetic_of(fields)
-    return register(fields, is_free and name or nil)
+    run.arithmetic = arithmetic_of(fields)
+    run.variant = register(fields, (not earlier or earlier.arithmetic == run.arithmetic) and name or nil)
 end
 
 return M

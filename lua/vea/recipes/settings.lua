@@ -3,21 +3,21 @@
 local errors = require "vea.base.errors"
 local fields_module = require "vea.recipes.fields"
 local options = require "vea.base.options"
-local rounding = require "vea.tensors.rounding"
 
 local M = {}
 
-local SWITCHES = { "smooth_q", "smooth_k", "smooth_v", "balance", "rotate" }
+local SWITCHES = { "smooth_q", "smooth_k", "smooth_v", "balance", "rotate", "rotate_v" }
 
 --- Each of these sets the `range` of a rounding that has a scale.
 local RANGES = { q_clip = "q", k_clip = "k", v_range = "v" }
 
 --- What a block's largest magnitude becomes; nil where there is no scale.
----@param given any a field of a recipe
+---@param fields vea.RecipeFields
+---@param operand string
 ---@return number?
-local function range_of(given)
-    local info = type(given) == "table" and rounding.describe(given, "a rounding")
-    return info and info.scale_bits > 0 and (given.range or info.largest) or nil
+local function range_of(fields, operand)
+    local range = fields_module.describe(fields)[operand].range
+    return range > 0 and range or nil
 end
 
 --- Rules for the options that a recipe takes, with its own values as their defaults.
@@ -29,7 +29,7 @@ function M.schema(fields)
         schema[name] = { type = "boolean", default = fields[name] ~= nil }
     end
     for name, operand in pairs(RANGES) do
-        local range = range_of(fields[operand])
+        local range = range_of(fields, operand)
         schema[name] = range and { type = "number", above = 0, default = operand == "v" and range or 1 }
     end
     return schema
@@ -48,13 +48,14 @@ function M.applied(fields, settings, out_dtype)
         end
     end
     for name, operand in pairs(RANGES) do
-        local own = settings[name] and range_of(fields[operand])
+        local own = settings[name] and range_of(fields, operand)
         local range = own and (operand == "v" and settings[name] or own / settings[name])
         changed[operand] = range ~= own and options.merge(fields[operand], { range = range })
             or fields[operand]
     end
     if out_dtype and fields.output and fields.output.format ~= out_dtype then
-        errors.raise("out_dtype is %s, but the recipe's output is %s", out_dtype, fields.output.format)
+        local format = type(fields.output.format) == "string" and fields.output.format or "a codebook"
+        errors.raise("out_dtype is %s, but the recipe's output is %s", out_dtype, format)
     end
     changed.output = fields.output or out_dtype
     return fields_module.check(changed, "the recipe, with the run's options")

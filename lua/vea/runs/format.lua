@@ -28,6 +28,7 @@ M.run_schema = options.merge(launch.result_schema, {
     captured = TABLE,
     geometry = { type = "table" },
     clock_overhead = { type = "number" },
+    skipped = { type = "number", min = 0, max = 1 },
 })
 M.gpu_schema = { name = WORDS, architecture = COUNT, driver_version = COUNT, clock_khz = COUNT }
 M.quantized_schema = { variant = WORDS, options = TABLE }

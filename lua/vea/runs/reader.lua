@@ -25,7 +25,7 @@ local OPTION = { type = "number|string|boolean|table" }
 local CLOCK_SLOTS = { type = "integer", max = checkpoints.most_clock_slots }
 
 --- The module that makes a variant of each kind again from its definition, which is data.
-local RESTORERS = { recipe = "vea.recipes.saved" }
+local RESTORERS = { recipe = "vea.recipes.recipe" }
 
 --- Keeps what a schema names, so that a later vea may add notes without a new version.
 ---@param given table
@@ -150,7 +150,7 @@ local function attach_registered(run, stored)
         run.options[name] = options.value(value, OPTION, "the option " .. text.brief(name))
     end
     if stored.definition and RESTORERS[stored.kind] then
-        run.variant = require(RESTORERS[stored.kind]).restore(stored.definition, run.variant)
+        require(RESTORERS[stored.kind]).restore(stored.definition, run)
     end
 end
 
@@ -220,6 +220,7 @@ local function read_run(named, metadata)
         out_dtype = record.out_dtype,
         splits = record.splits,
         clock_overhead = record.clock_overhead,
+        skipped = record.skipped,
         saved = { registered = stored },
     })
     if run.device ~= "cpu" then

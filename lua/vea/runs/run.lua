@@ -25,6 +25,7 @@ local variants = require "vea.attention.variants"
 ---@field computed table<string, integer[]> the part of the problem that `out` and `lse` cover
 ---@field captured table<string, integer[]> the part that the checkpoints cover
 ---@field geometry table
+---@field skipped? number the share of the visible tiles that a recipe's `skip` left out
 ---@field clock_overhead? number what capturing clocks costs, once a timeline has measured it
 ---@field saved? table<string, any> of a loaded run: its file's path, and the versions that made it
 ---@field divergence? vea.Divergence of a replay: where it first differs from what was saved

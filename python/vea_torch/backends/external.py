@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 
+from .._core import variants
 from ..errors import UnsupportedError
 from ..problem.quantizer import DEFAULTS
 from ..problem.types import Backend, Problem, Request, Result
 from . import user_kernels
 from .launch import converted
+from .recipe import Recipe, is_ready
 
 VariantLike = str | os.PathLike[str] | Backend | Callable[..., Any] | None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def _names_a_recipe(name: str) -> bool:
+    return is_ready(name) and name not in variants()
 
 
 def resolve(variant: VariantLike) -> str | Backend | None:
@@ -21,7 +28,7 @@ def resolve(variant: VariantLike) -> str | Backend | None:
     if variant is None or isinstance(variant, Backend):
         return variant
     if isinstance(variant, str) and not re.search(r"\.(cu|py|py:\w+)$", variant):
-        return variant
+        return Recipe(base=variant, name=variant) if _names_a_recipe(variant) else variant
     if not isinstance(variant, str | os.PathLike) and not callable(variant):
         raise TypeError(f"variant must be a name, a file, a recipe or a function, not {variant!r}")
     return user_kernels.variant(variant)

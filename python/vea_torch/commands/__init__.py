@@ -1,1 +1,1 @@
-"""The commands vea-record and vea-perplexity."""
+"""The commands vea-record, vea-perplexity and vea-compare-caches."""

@@ -1,3 +1,0 @@
---- What the reader of saved runs calls for the recipe in a file.
-
-return { restore = require("vea.recipes.recipe").restore }
