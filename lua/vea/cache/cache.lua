@@ -208,19 +208,16 @@ end
 function Cache:crop(lengths)
     options.receiver(self, "cache", "cache:crop")
     local numbers = per_sequence(self, lengths, LARGEST, "cache:crop: the length")
-    local histories, k, v = {}, nil, nil
     self._pages:change("crop", numbers)
+    local histories, deep = {}, {}
     for index, old in ipairs(self._histories) do
         histories[index] = history.cropped(old, numbers[index])
+        deep[#deep + 1] = history.is_deep(old, numbers[index]) and index or nil
     end
-    for index, old in ipairs(self._histories) do
-        if history.is_deep(old, numbers[index]) then
-            if not k then
-                k, v = self._pages:values(select(2, lengths_of(histories)))
-            end
-            histories[index] =
-                history.with_kept_values(histories[index], k[index - 1], v[index - 1], self._pages.format)
-        end
+    local k, v = self._pages:values(deep[1] and select(2, lengths_of(histories)) or 0)
+    for _, index in ipairs(deep) do
+        histories[index] =
+            history.with_kept_values(histories[index], k[index - 1], v[index - 1], self._pages.format)
     end
     return changed(self, histories)
 end
