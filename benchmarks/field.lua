@@ -67,11 +67,13 @@ end
 ---@return table<string, any>
 local function judged(variant)
     local job = { variant = variant, timeout = TIMEOUT, seed = 0, groups = {} }
+    job.bits = require("vea.explain.arithmetics").of_variant(variant).bits or 8
     job.device = variants.gpu_support(variant) and "cuda" or "cpu"
     for _, group in ipairs(args.groups or require("vea.check.cases").groups) do
         job.groups[group] = true
     end
-    local results, failure = require("vea.check.blackbox.suite").run(job)
+    local check = require("vea.check.driver").run(job, require("vea.check.blackbox").prepare(job))
+    local results, failure = check.cases, check.failure
     local row = { edge = { 0, 0, 0 }, hard = { 0, 0, 0 } }
     for _, result in ipairs(results) do
         local counts = result.group == "hard" and row.hard or row.edge

@@ -48,6 +48,11 @@ static double seconds_now(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
+static void describe_end(int outcome, vea_child_result *result) {
+    result->signal = WIFSIGNALED(outcome) ? WTERMSIG(outcome) : 0;
+    result->status = result->signal ? SIGNALLED + result->signal : WEXITSTATUS(outcome);
+}
+
 vea_status vea_run_child(const vea_child *child, vea_child_result *result) {
     *result = (vea_child_result){0};
     fflush(NULL);
@@ -72,8 +77,7 @@ vea_status vea_run_child(const vea_child *child, vea_child_result *result) {
     }
     if (ended < 0)
         return vea_fail(VEA_IO_ERROR, "cannot wait for %s: %s", child->words[0], strerror(errno));
-    result->signal = WIFSIGNALED(outcome) ? WTERMSIG(outcome) : 0;
-    result->status = result->signal ? SIGNALLED + result->signal : WEXITSTATUS(outcome);
+    describe_end(outcome, result);
     return interrupted ? vea_fail(VEA_INTERRUPTED, "interrupted") : VEA_OK;
 }
 
@@ -83,7 +87,7 @@ static vea_status socket_pair(int ends[2]) {
     return VEA_OK;
 }
 
-vea_status vea_start_server(const vea_child *child, int32_t *channel) {
+vea_status vea_start_server(const vea_child *child, int32_t *channel, int32_t *server_pid) {
     int ends[2];
     VEA_TRY(socket_pair(ends));
     fflush(NULL);
@@ -100,7 +104,16 @@ vea_status vea_start_server(const vea_child *child, int32_t *channel) {
         return vea_fail(VEA_IO_ERROR, "cannot run %s: %s", child->words[0], strerror(cause));
     }
     *channel = ends[0];
+    *server_pid = pid;
     return VEA_OK;
+}
+
+void vea_stop_server(int32_t pid, vea_child_result *result) {
+    int outcome = 0;
+    kill(pid, SIGKILL);
+    while (waitpid(pid, &outcome, 0) < 0 && errno == EINTR)
+        continue;
+    describe_end(outcome, result);
 }
 
 vea_status vea_channel_open(int32_t server, int32_t *channel) {

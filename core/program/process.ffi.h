@@ -17,9 +17,12 @@ typedef struct vea_child_result {
 /* Waits for the child. A timeout or an interrupt kills it, with the processes that it started. */
 vea_status vea_run_child(const vea_child *child, vea_child_result *result);
 
-/* Starts a child that lives as long as this process. Its stdin is the other end of `channel`, a socket, and
- * its stdout is this process's stderr. */
-vea_status vea_start_server(const vea_child *child, int32_t *channel);
+/* Starts a child that lives no longer than this process. Its stdin is the other end of `channel`, a socket,
+ * and its stdout is by default this process's stderr. */
+vea_status vea_start_server(const vea_child *child, int32_t *channel, int32_t *server_pid);
+
+/* Kills that child unless it has ended, and says how it ended. */
+void vea_stop_server(int32_t pid, vea_child_result *result);
 
 /* Makes a new channel, and sends its other end down `server`. */
 vea_status vea_channel_open(int32_t server, int32_t *channel);

@@ -13,6 +13,7 @@ import torch
 from ._core import program
 
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.float64: "f64"}
+DTYPES[torch.float8_e4m3fn] = "e4m3"
 CHECK = """
 if given.channel then require("vea.user_kernels.python.link").borrow(given.channel) end
 local variant = given.kernel and vea.kernel(given.word, given.kernel) or given.word
@@ -27,6 +28,7 @@ class Check:
     """It is true if `ok`, and prints as the report. The other fields are those of `vea.check`'s result."""
 
     ok: bool
+    verdict: str
     text: str
     counts: dict[str, int]
     cases: list[dict[str, Any]]
@@ -80,12 +82,13 @@ def check(
     bits: int | None = None,
     like: str | None = None,
     groups: Sequence[str] | None = None,
+    page_sizes: Sequence[int] | None = None,
     seed: int | None = None,
     device: torch.device | str | None = None,
     timeout: int | None = None,
     save: str | os.PathLike[str] | bool | None = None,
 ) -> Check:
-    """Runs `vea check` on f(q, k, v, ...), or on what that command takes. The options are those of Lua.
+    """Runs `vea check` on f(q, k, v, ...), a paged kernel, or what that command takes, with Lua's options.
 
     The function runs in a child process. The exception is one on a GPU that cannot be imported by its name,
     such as a closure: that runs in this process, which a crash or a hang then takes with it.
@@ -99,6 +102,7 @@ def check(
     settings = {
         "bits": bits,
         "groups": groups if groups is None or isinstance(groups, str) else list(groups),
+        "page_sizes": list(page_sizes) if isinstance(page_sizes, Sequence) else page_sizes,
         "seed": seed,
         "device": None if device is None else str(device),
         "timeout": timeout,

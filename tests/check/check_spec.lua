@@ -1,4 +1,3 @@
-local children = require "vea.check.children"
 local needs = require "tests.support.needs"
 local paths = require "vea.base.paths"
 local program = require "tests.support.program"
@@ -6,16 +5,17 @@ local raises = require "tests.support.raises"
 local scratch = require "tests.support.scratch"
 local shrink = require "vea.check.shrink"
 local vea = require "vea"
+local worker = require "vea.check.worker"
 
 --- Checks "pipelined" on the CPU against the model of "reference", with a mock in the workers.
 local function check_with(mock, groups, more, variant)
-    local real = children.program
-    children.program = { real[1], "-e", ('dofile("tests/check/mocks.lua").%s()'):format(mock) }
+    local real = worker.program
+    worker.program = { real[1], "-e", ('dofile("tests/check/mocks.lua").%s()'):format(mock) }
     local settings = { device = "cpu", model = "reference", groups = groups, timeout = 60 }
     settings.save = scratch.file("failure.safetensors")
     local ok, result =
         pcall(vea.check, variant or "pipelined", require("vea.base.options").merge(settings, more or {}))
-    children.program = real
+    worker.program = real
     return ok and result or error(result, 0)
 end
 
@@ -24,7 +24,7 @@ local function verdicts(check)
     for index, case in ipairs(check.cases) do
         list[index] = case.verdict
     end
-    return list
+    return table.concat(list, " ")
 end
 
 describe("vea.check on the CPU", function()
@@ -59,7 +59,7 @@ describe("vea.check on the CPU", function()
         end
         settings.groups = { "fields", "heads" }
         check = vea.check("reference", settings)
-        assert.equal(4, #check.cases)
+        assert.equal(6, #check.cases)
         assert.matches(
             "It does not take balance, bias, block_mask, cu_seqlens, mask,",
             tostring(check),
@@ -80,7 +80,7 @@ describe("vea.check on the CPU", function()
         assert.is_not_nil(vea.load_run(check.failure.path).window)
     end)
 
-    it("judges a recipe, and a variant with no model, by the spread of its error", function()
+    it("checks a recipe, and a variant with no model, by the spread of its error", function()
         local settings =
             { device = "cpu", model = false, groups = { "precision", "relations" }, save = false }
         assert.is_true(vea.check("hopper", settings).ok)
@@ -89,13 +89,13 @@ describe("vea.check on the CPU", function()
         local result = program.lua [[
             local recipe = vea.recipe { q = "int8", k = "int8", p = "e4m3", v = "e4m3" }
             print(vea.check(recipe, { groups = { "precision", "fields" }, save = false }))]]
-        assert.matches("passed, 27 cases", result.stdout, 1, true)
+        assert.matches("passed, 29 cases", result.stdout, 1, true)
     end)
 
     it("names the first wrong checkpoint, shrinks the shape, and saves a run that shows it", function()
         local check = check_with("wrong_ro", { "heads" })
         local failure = check.failure
-        assert.same({ "wrong", "wrong", "wrong", "passed" }, verdicts(check))
+        assert.equal("wrong wrong wrong passed wrong passed", verdicts(check))
         assert.is_false(check.ok)
         assert.equal("17 x 65, head size 1", failure.name)
         assert.matches("first wrong checkpoint: ro", tostring(check), 1, true)
@@ -120,8 +120,8 @@ describe("vea.check on the CPU", function()
     end)
 
     it("holds a kernel with no model to FP64", function()
-        local check = check_with("halves_the_output", { "heads" }, { model = false, save = false })
-        assert.equal(4, check.counts.wrong)
+        local check = check_with("shrinks_the_output", { "heads" }, { model = false, save = false })
+        assert.matches("a gain", check.failure.cause)
         assert.is_nil(check.failure.path)
     end)
 
@@ -146,7 +146,7 @@ describe("vea.check on the CPU", function()
 
     it("goes on after a worker dies, and saves the inputs that killed it", function()
         local check = check_with("dies_on_groups_of_heads", { "heads" })
-        assert.same({ "passed", "fault", "passed", "passed" }, verdicts(check))
+        assert.equal("passed fault passed passed passed passed", verdicts(check))
         assert.equal("its process ended with signal 9: last words", check.cases[2].message)
         assert.same({ 2, 1 }, { check.failure.shape.heads, check.failure.shape.q_len })
         assert.equal(2, vea.load_run(check.failure.path).inputs.sizes.heads)
@@ -155,20 +155,20 @@ describe("vea.check on the CPU", function()
 
     it("starts a new worker when a fault leaves the device useless", function()
         local check = check_with("poisons_the_device", { "heads" }, { save = false })
-        assert.same({ "fault", "passed", "passed", "passed" }, verdicts(check))
+        assert.equal("fault passed passed passed passed passed", verdicts(check))
         assert.equal("an illegal memory access", check.cases[1].message)
     end)
 
-    it("goes on after a hang", function()
+    it("goes on to the next group after a hang", function()
         needs.plain_build()
-        local check = check_with("hangs_on_three_heads", { "heads" }, { timeout = 2 })
-        assert.same({ "hang", "passed", "passed", "passed" }, verdicts(check))
+        local check = check_with("hangs_on_three_heads", { "heads", "padding" }, { timeout = 2 })
+        assert.equal("hang" .. (" not run"):rep(5) .. (" passed"):rep(6), verdicts(check))
         assert.equal("hang", check.failure.verdict)
     end)
 
     it("leaves a group after two faults, for the next", function()
         local check = check_with("always_dies", { "heads", "padding" })
-        assert.same({ "fault", "fault", "not run", "not run", "fault", "fault", "not run" }, verdicts(check))
+        assert.equal(("fault fault" .. (" not run"):rep(4)):rep(2, " "), verdicts(check))
         assert.equal("1 x 1, head size 1", check.failure.name)
     end)
 
@@ -191,7 +191,7 @@ describe("vea.check on the CPU", function()
         local words = { "check", "reference", "hopper", "--device", "cpu", "--groups", "heads,padding" }
         local result = program.run(words, { folder = folder })
         assert.equal(0, result.status, result.stderr)
-        assert.matches("check of hopper on the CPU model: passed, 7 cases", result.stdout, 1, true)
+        assert.matches("check of hopper on the CPU model: passed, 12 cases", result.stdout, 1, true)
         assert.is_false(paths.exists(folder .. "/hopper-failure.safetensors"))
     end)
 end)

@@ -54,10 +54,13 @@ function M.records_only_m()
     end)
 end
 
-function M.halves_the_output()
-    after_each_run(function(run)
-        run.out:copy(run.out / 2)
-    end)
+function M.shrinks_the_output()
+    local real = runs.attention
+    runs.attention = function(...)
+        local run = real(...)
+        run.out:copy(run.out * 0.75)
+        return run
+    end
 end
 
 function M.wrong_with_window_and_splits()
@@ -103,7 +106,7 @@ end
 --- As after a GPU's fault, the process lives and every later call fails.
 function M.poisons_the_device()
     after_each_run(function(_, sizes)
-        if sizes.heads == 3 then
+        if sizes.kv_heads == 3 then
             create.zeros = function()
                 error("an illegal memory access", 0)
             end

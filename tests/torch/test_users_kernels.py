@@ -44,16 +44,25 @@ def test_check_outlives_a_crash():
     assert result.counts["fault"] == 1 and result.counts["passed"] > 5, result
 
 
+def test_check_takes_a_paged_closure():
+    def first_page(q, k_cache, v_cache, cache_seqlens, block_table):
+        k, v = (x[block_table[:, 0].long()].transpose(1, 2) for x in (k_cache, v_cache))
+        return sdpa(q.transpose(1, 2), k, v).transpose(1, 2)
+
+    result = vea_torch.check(first_page, page_sizes=(64,), groups=["stale"], save=False, device="cpu")
+    assert result.verdict == "failed" and result.failure["shape"]["page_size"] == 64, result
+
+
 def test_check_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match="`out` is NoneType"):
         vea_torch.check(lambda q, k, v: None, **QUICK)
-    with pytest.raises(ValueError, match="bits must be 4, 8 or 16"):
+    with pytest.raises(ValueError, match="bits must be 2, 3, 4, 8 or 16"):
         vea_torch.check(sdpa, bits=5)
     with pytest.raises(TypeError, match="not int"):
         vea_torch.check(3)
 
 
-def test_vea_torch_attention_passes_the_judge_with_every_keyword():
+def test_vea_torch_attention_passes_the_check_with_every_keyword():
     result = vea_torch.check(vea_torch.attention, groups=["fields", "relations"], save=False)
     assert result.ok and result.counts["passed"] > 30, result
 

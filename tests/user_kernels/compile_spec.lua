@@ -63,7 +63,7 @@ describe("vea.kernel", function()
 
         local unchecked = run("check", "small.cu", "-D", "PAIR=3, 4")
         assert.equal(1, unchecked.status)
-        assert.matches("NOT CHECKED.*did not run.*that it compiles", unchecked.stdout)
+        assert.matches("inconclusive.*did not run.*that it compiles", unchecked.stdout)
 
         files.write_atomic(folder .. "/my header.h", "#define FROM_HEADER misspelt\n")
         local broken = run("-e", COMPILE)
@@ -158,7 +158,7 @@ describe("vea.kernel", function()
         local _, run = workplace()
         local result = run("check", require("vea.base.paths").absolute("experiments/kernels/persistent.cu"))
         assert.matches(
-            "check of persistent: NOT CHECKED.*that it compiles",
+            "check of persistent: inconclusive.*that it compiles",
             result.stdout,
             1,
             false,

@@ -67,6 +67,13 @@ function M.cause(caught)
     return M.kind(caught) and latest_cause or error(caught, 0)
 end
 
+--- The same for any error, where one that is not vea's must be reported too.
+---@param caught any
+---@return string
+function M.text(caught)
+    return M.kind(caught) and latest_cause or tostring(caught)
+end
+
 --- A value as a message shows it: short, and with strings in quotes.
 ---@param value any
 ---@return string

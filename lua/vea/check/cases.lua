@@ -1,25 +1,35 @@
---- The cases of `vea check`. Each is plain data, so that it can go to a child process and be shrunk.
+--- The cases that both verdicts of `vea check` take. Each is plain data, so that it can go to a child process
+--- and be shrunk.
 
 local crossing = require "vea.check.crossing"
 local hard_cases = require "vea.hard_cases"
 local options = require "vea.base.options"
 local shapes = require "vea.check.shapes"
-local variants = require "vea.attention.variants"
 
 ---@class vea.CheckCase
 ---@field group string
 ---@field name string
 ---@field shape? vea.Shape
+---@field hard? integer its place among the hard cases, which have no `shape`
+---@field is_exact? boolean it is held to a model's bits, and may have the fields down to `without_lse`
 ---@field quantize? table<string, any>
 ---@field run? table<string, any> `out_dtype` and `splits`
 ---@field capture? string[] of a repeated case: checkpoints that are small enough to compare
 ---@field margin? integer of a guard case: the channels on each side of `out`
 ---@field without_lse? boolean of a guard case
----@field hard? integer its place among the hard cases, which have no `shape`
----@field is_tolerant? boolean it is for the judge that needs no model, as are those with the fields below
 ---@field is_precision? boolean it holds the error to the kernel's bits
----@field is_primed? boolean a call with other values comes first
+---@field after? string a call with "larger" or "smaller" values comes first
 ---@field relation? string
+---@field weakness? string to fail it is only a weakness, and this is what that says
+
+--- What a kernel takes, as far as that decides its cases.
+---@class vea.Fit
+---@field takes table<string, boolean> as for `crossing.shape`
+---@field head_dim integer the usual one
+---@field most_head_dim integer
+---@field most_queries? integer
+---@field causal? string if it takes nothing else
+---@field page_sizes? integer[] of a paged kernel, the usual one first
 
 ---@alias vea.AddCase fun(group: string, shape: table, more?: table)
 
@@ -28,6 +38,12 @@ local M = {}
 --- In the order in which they are listed.
 M.groups = {
     "precision",
+    "lengths",
+    "pages",
+    "stale",
+    "empty",
+    "queries",
+    "windows",
     "shapes",
     "masks",
     "heads",
@@ -44,17 +60,20 @@ M.groups = {
     "hard",
 }
 
-local CROSSED_CASES = 40
-
---- By feature, the options of the quantizer or of a run that try it.
-local OPTIONS = {
-    q_granularity = { { quantize = { q_granularity = "row" } } },
-    balance = { { quantize = { balance = true } } },
-    rotate = { { quantize = { rotate = true } } },
-    smooth_q = { { quantize = { smooth_q = true } } },
-    one_pass = { { quantize = { one_pass = true } } },
-    out_dtype = { { run = { out_dtype = "f16" } }, { run = { out_dtype = "f32" } } },
-    splits = { { run = { splits = 2 } }, { run = { splits = 5 } }, { run = { splits = "auto" } } },
+--- The fields of a case that has a shape, which its result has too.
+M.fields = {
+    group = true,
+    name = true,
+    shape = true,
+    is_exact = true,
+    quantize = true,
+    run = true,
+    capture = true,
+    margin = true,
+    without_lse = true,
+    is_precision = true,
+    after = true,
+    relation = true,
 }
 
 local LENGTHS = {
@@ -74,7 +93,7 @@ local LENGTHS = {
     { 257, 17 },
     { 1, 1100 },
 }
-local HEAD_SIZES = { 1, 7, 32, 40, 63, 64, 65, 96, 127, 128, 129, 200, 256 }
+local HEAD_SIZES = { 7, 16, 32, 36, 40, 63, 64, 65, 72, 80, 96, 127, 128, 129, 160, 200, 256 }
 local MASKED_LENGTHS = { { 1, 1 }, { 1, 200 }, { 128, 128 }, { 300, 300 }, { 70, 391 }, { 391, 70 } }
 
 --- A case with this shape, named after it.
@@ -88,166 +107,89 @@ function M.with_shape(case, shape)
         words[#words + 1] = ("%s = %s"):format(name, settings[name])
     end
     words[#words + 1] = case.relation
-    words[#words + 1] = case.is_primed and "after other values" or nil
+    words[#words + 1] = case.after and ("after %s values"):format(case.after)
     words[#words + 1] = case.margin and "margin " .. case.margin or nil
     words[#words + 1] = case.without_lse and "no lse" or nil
     return options.merge(case, { shape = shape, name = table.concat(words, ", ") })
 end
 
---- An empty list of cases, and the function that adds one from what its shape has of its own.
----@param head_dim integer
+--- A whole shape that a kernel takes, from what it has of its own.
+---@param fit vea.Fit
+---@param own table<string, any>
+---@return vea.Shape
+function M.fitted(fit, own)
+    local usual = { batch = 1, heads = 1, kv_heads = 1, q_len = 70, kv_len = 150, layout = "bhnd" }
+    usual.head_dim = fit.head_dim
+    local shape = options.merge(usual, own)
+    shape.causal = shape.causal or fit.causal
+    return shapes.changed(shape, { q_len = math.min(shape.q_len, fit.most_queries or math.huge) })
+end
+
+--- An empty list of cases, and the function that adds one. Bits show a bug on any values, so an exact case
+--- does without special ones.
+---@param fit vea.Fit
 ---@param seed integer
----@param common? table<string, any> fields of every case
+---@param is_exact? boolean
 ---@return vea.CheckCase[] list, vea.AddCase add
-function M.collector(head_dim, seed, common)
+function M.collector(fit, seed, is_exact)
     local list = {}
-    local usual =
-        { batch = 1, heads = 1, kv_heads = 1, q_len = 70, kv_len = 150, head_dim = head_dim, layout = "bhnd" }
     return list,
-        function(group, shape, more)
-            local whole = shapes.changed(usual, options.merge({ seed = 1000 * seed + #list }, shape))
-            list[#list + 1] = M.with_shape(options.merge({ group = group }, common or {}, more or {}), whole)
+        function(group, own, more)
+            local plain = is_exact and { values = false, strides = false } or {}
+            local shape = M.fitted(fit, options.merge({ seed = 1000 * seed + #list }, own, plain))
+            if math.max(shape.head_dim, shape.v_dim or 0) <= fit.most_head_dim then
+                local case = options.merge({ group = group, is_exact = is_exact }, more or {})
+                list[#list + 1] = M.with_shape(case, shape)
+            end
         end
+end
+
+--- Adds the edges of lengths, head sizes, causal masks, heads and padding, and each field alone.
+---@param add vea.AddCase
+---@param fields table<string, boolean> those to try
+function M.add_edges(add, fields)
+    for _, lengths in ipairs(LENGTHS) do
+        add("shapes", { q_len = lengths[1], kv_len = lengths[2], values = "needles" })
+    end
+    for _, head_dim in ipairs(HEAD_SIZES) do
+        add("shapes", { head_dim = head_dim, heads = 2, kv_heads = 2, q_len = 40 })
+    end
+    for _, causal in ipairs { "top_left", "bottom_right" } do
+        for _, lengths in ipairs(MASKED_LENGTHS) do
+            local keys = lengths[2] + (causal == "bottom_right" and lengths[1] == lengths[2] and 1 or 0)
+            add("masks", { q_len = lengths[1], kv_len = keys, causal = causal, values = "needles" })
+        end
+    end
+    for _, shape in ipairs {
+        { heads = 3, kv_heads = 3 },
+        { heads = 6, kv_heads = 2, layout = "bnhd" },
+        { batch = 3, kv_len = 290, q_len = 130 },
+        { batch = 2, heads = 14, kv_heads = 2, q_len = 1 },
+        { batch = 2, heads = 3, causal = "top_left", q_len = 130 },
+        { batch = 5, heads = 9, kv_heads = 9, q_len = 9, kv_len = 40 },
+    } do
+        add("heads", options.merge(shape, { values = "uneven" }))
+    end
+    for _, causal in ipairs { false, "top_left", "bottom_right" } do
+        local padded = { batch = 4, kv_len = 270, kv_lens = { 270, 1, 128, 131 }, values = "needles" }
+        add("padding", options.merge(padded, { causal = causal }))
+    end
+    for _, field in ipairs(options.names(crossing.by_feature)) do
+        for _, shape in ipairs(fields[field] and crossing.by_feature[field] or {}) do
+            add("fields", options.merge(shape, { values = not shape.bias and "needles" }))
+        end
+    end
 end
 
 --- The list, with the hard cases at its end.
 ---@param list vea.CheckCase[]
+---@param is_exact? boolean
 ---@return vea.CheckCase[]
-function M.with_hard_cases(list)
+function M.with_hard_cases(list, is_exact)
     for index, case in ipairs(hard_cases.cases) do
-        list[#list + 1] = { group = "hard", name = case.name, hard = index }
+        list[#list + 1] = { group = "hard", name = case.name, hard = index, is_exact = is_exact }
     end
     return list
-end
-
----@param add vea.AddCase
----@param most integer the largest head size
-local function add_edges(add, most)
-    for _, lengths in ipairs(LENGTHS) do
-        add("shapes", { q_len = lengths[1], kv_len = lengths[2] })
-    end
-    for _, head_dim in ipairs(HEAD_SIZES) do
-        if head_dim <= most then
-            add("shapes", { head_dim = head_dim })
-        end
-    end
-    for _, causal in ipairs { "top_left", "bottom_right" } do
-        for _, lengths in ipairs(MASKED_LENGTHS) do
-            add("masks", { q_len = lengths[1], kv_len = lengths[2], causal = causal })
-        end
-    end
-    add("heads", { heads = 3, kv_heads = 3 })
-    add("heads", { heads = 6, kv_heads = 2, layout = "bnhd" })
-    add("heads", { batch = 3, heads = 2, causal = "top_left", q_len = 130 })
-    add("heads", { batch = 2, heads = 14, kv_heads = 2, q_len = 3 })
-    for _, causal in ipairs { false, "top_left", "bottom_right" } do
-        add(
-            "padding",
-            { batch = 5, heads = 2, kv_len = 270, kv_lens = { 270, 0, 1, 128, 131 }, causal = causal }
-        )
-    end
-end
-
----@param add vea.AddCase
----@param geometry? table<string, any> of a variant whose granularities to try
-local function add_settings(add, geometry)
-    local grouped = { batch = 2, heads = 4, kv_heads = 2 }
-    add("scales", grouped, { quantize = { smooth_k = false } })
-    add(
-        "scales",
-        options.merge(grouped, { causal = "bottom_right", kv_len = 50 }),
-        { quantize = { smooth_v = true } }
-    )
-    for code, granularity in ipairs(require("vea.attention.fields").granularities) do
-        if geometry and geometry.struct.q_groups[code].span > 0 then
-            add("scales", grouped, { quantize = { granularity = granularity } })
-        end
-    end
-    add("guards", grouped, { margin = 0 })
-    add("guards", { q_len = 1, head_dim = 40 }, { margin = 8 })
-    add("guards", { q_len = 129, head_dim = 37, heads = 2 }, { margin = 1 })
-    add("guards", { q_len = 200, kv_len = 30, causal = "bottom_right" }, { margin = 2 })
-    add("guards", { batch = 2, kv_lens = { 0, 90 } }, { margin = 8, without_lse = true })
-    -- More blocks than a GPU holds at once, and blocks of unequal length, so that races show.
-    add("repeat", { batch = 2, heads = 48, kv_heads = 6, q_len = 300, kv_len = 450, causal = "bottom_right" })
-    -- A persistent kernel takes several blocks in turn, and must record each in its own place.
-    add(
-        "repeat",
-        { heads = 96, kv_heads = 96, q_len = 256, kv_len = 130 },
-        { capture = { "m", "reciprocal" } }
-    )
-end
-
---- Each feature alone, and between guard bands, where a call goes the way of PyTorch's.
----@param add vea.AddCase
----@param takes table<string, boolean>
----@param most integer the largest head size
-local function add_features(add, takes, most)
-    for _, feature in ipairs(options.names(crossing.by_feature)) do
-        for index, shape in ipairs(takes[feature] and crossing.by_feature[feature] or {}) do
-            if math.max(shape.head_dim or 0, shape.v_dim or 0) <= most then
-                add("fields", shape)
-                if index <= 2 then
-                    add("guards", shape, { margin = 8 * (index - 1) })
-                end
-            end
-        end
-    end
-    local grouped = { batch = 2, heads = 4, kv_heads = 2, kv_len = 400 }
-    for _, feature in ipairs(options.names(OPTIONS)) do
-        for _, settings in ipairs(takes[feature] and OPTIONS[feature] or {}) do
-            add("options", grouped, settings)
-            add("options", { q_len = 2, kv_len = 1100, head_dim = 40, causal = "bottom_right" }, settings)
-            add("guards", grouped, options.merge(settings, { margin = 1 }))
-        end
-    end
-end
-
----@param add vea.AddCase
----@param takes table<string, boolean>
----@param most integer
----@param seed integer
-local function add_crossed(add, takes, most, seed)
-    local draw = crossing.drawer(seed)
-    for _ = 1, CROSSED_CASES do
-        local more = {}
-        for _, feature in ipairs(options.names(OPTIONS)) do
-            for kind, settings in pairs(draw(4) and takes[feature] and draw(OPTIONS[feature]) or {}) do
-                more[kind] = options.merge(more[kind] or {}, settings)
-            end
-        end
-        add("crossed", crossing.shape(draw, takes, math.min(most, draw { 40, 64, 96, 128, 128, 256 })), more)
-    end
-end
-
---- The features of fields and options that a variant lacks.
----@param variant string
----@return string[]
-function M.lacking(variant)
-    local features, names = variants.find(variant).features, {}
-    for _, name in ipairs(options.names(options.merge(crossing.by_feature, OPTIONS))) do
-        names[#names + 1] = not features[name] and name or nil
-    end
-    return names
-end
-
---- The cases for a variant of the core, of all that both it and its model take.
----@param variant string
----@param model string|false
----@param seed integer
----@return vea.CheckCase[]
-function M.list(variant, model, seed)
-    local own, other = variants.find(variant), variants.find(model or variant)
-    local most, takes = math.min(own.max_head_dim, other.max_head_dim), options.merge(crossing.always)
-    for feature in pairs(own.features) do
-        takes[feature] = other.features[feature]
-    end
-    local list, add = M.collector(math.min(most, 128), seed)
-    add_edges(add, most)
-    add_settings(add, own.arithmetic == other.arithmetic and variants.geometry(variant, most) or nil)
-    add_features(add, takes, most)
-    add_crossed(add, takes, most, seed)
-    return M.with_hard_cases(list)
 end
 
 return M

@@ -1,28 +1,36 @@
 --- `vea.check`: the conformance suite.
 
+local arithmetics = require "vea.explain.arithmetics"
+local blackbox = require "vea.check.blackbox"
+local blackbox_cases = require "vea.check.blackbox.cases"
 local callables = require "vea.user_kernels.python.callable"
 local cases = require "vea.check.cases"
-local children = require "vea.check.children"
 local compile = require "vea.user_kernels.compile"
+local driver = require "vea.check.driver"
 local errors = require "vea.base.errors"
+local exact_cases = require "vea.check.exact.cases"
 local load = require "vea.user_kernels.load"
+local notes = require "vea.check.notes"
 local options = require "vea.base.options"
+local paged = require "vea.user_kernels.python.paged"
 local paths = require "vea.base.paths"
 local printable = require "vea.base.printable"
 local summary = require "vea.check.summary"
 local tensors = require "vea.tensors.tensor"
-local tolerant_cases = require "vea.check.blackbox.cases"
-local trials = require "vea.check.exact.trials"
 local variants = require "vea.attention.variants"
+local verdicts = require "vea.check.verdicts"
+local worker = require "vea.check.worker"
 
 ---@class vea.Check
 ---@field variant string
 ---@field device string
 ---@field place string the GPU's name, "the CPU model" or "the CPU"
----@field ok boolean some cases passed, and none failed
+---@field verdict "passed"|"failed"|"inconclusive"
+---@field reason? string why it is inconclusive
+---@field ok boolean the verdict is "passed"
 ---@field cases vea.CheckResult[]
 ---@field counts table<string, integer> by verdict
----@field failure? vea.CheckResult the first failure, shrunk
+---@field failure? vea.CheckResult the clearest failure, shrunk
 ---@field notes string[] what was not checked
 local Check = { __name = "check", __tostring = summary.text }
 printable.guard(Check)
@@ -34,8 +42,11 @@ local CALLER, MODEL = "vea.check", "the CPU model"
 --- In seconds. A Python function may compile its kernel in any call.
 local TIMEOUT, PYTHON_TIMEOUTS = 5, { cpu = 30, cuda = 120 }
 
---- The groups that a variant of the core takes from the judge, where no model holds its bits.
-local JUDGED = { precision = true, logits = true, crossed = true, relations = true }
+local PAGE_SIZES = { 1, 16, 64, 256 }
+
+--- Where a variant of the core has no model, these groups are left of its exact cases. They need none.
+local NEED_NO_MODEL =
+    { padding = true, scales = true, options = true, guards = true, ["repeat"] = true, hard = true }
 
 local SCHEMA = {
     model = { type = "string", one_of = { false } },
@@ -43,6 +54,7 @@ local SCHEMA = {
     groups = { type = "table", default = cases.groups },
     timeout = { type = "integer", min = 1, max = 3600 },
     bits = { one_of = callables.schema.bits.one_of },
+    page_sizes = { type = "table" },
     seed = { type = "integer", min = 0, max = 2 ^ 20, default = 0 },
     save = { type = "string", one_of = { false } },
 }
@@ -79,33 +91,18 @@ local function choose_device(variant, wanted)
     return tensors.device_name(device), variants.gpus()[device.index + 1].name
 end
 
----@param job vea.CheckJob
----@param results vea.CheckResult[]
----@param reason? string
----@return string[]
-local function notes_on(job, results, reason)
-    local notes, unrecorded = {}, table.concat(trials.unrecorded(results), ", ")
-    if job.device == "cpu" then
-        notes[1] = ("The kernel itself did not run (%s)."):format(reason or "the device is the CPU")
-        notes[2] = results[1] and "Checked: its CPU model, on the groups above."
-            or "Checked: that it compiles, in all three builds."
-        notes[3] = "Not checked: its bits, its stores, its repeatability, and whether it faults or hangs."
-    elseif not job.model then
-        notes[1] = "Its bits were not held to a model."
-    elseif unrecorded ~= "" then
-        notes[1] = ("It does not record %s, so an error there shows only later."):format(unrecorded)
+---@param given? any[]
+---@return integer[]
+local function chosen_page_sizes(given)
+    local sizes, is_listed = {}, {}
+    for _, size in pairs(given or PAGE_SIZES) do
+        options.value(size, paged.schema.page_size, CALLER .. ": each of page_sizes")
+        sizes[#sizes + 1], is_listed[size] = not is_listed[size] and size or nil, true
     end
-    if job.model and variants.find(job.model).arithmetic ~= variants.find(job.variant).arithmetic then
-        notes[#notes + 1] = ("'%s' has another arithmetic, so values were compared, not bits."):format(
-            job.model
-        )
-    end
-    local lacking = table.concat(cases.lacking(job.variant), ", ")
-    notes[#notes + 1] = lacking ~= "" and ("It does not take %s."):format(lacking) or nil
-    return notes
+    return sizes[1] and sizes or errors.raise("%s: page_sizes is empty", CALLER)
 end
 
---- The suite for a variant of the core, in workers.
+--- The suite for a variant of the core, in a child process.
 ---@param job vea.CheckJob
 ---@param settings table<string, any>
 ---@return table<string, any>
@@ -121,26 +118,19 @@ local function check_core(job, settings)
     if job.model and settings.bits then
         errors.raise("%s: bits is for a kernel with no model, and '%s' has one", CALLER, job.variant)
     end
-    local all, chosen =
-        cases.list(job.variant, job.model and variants.quantizing(job.model, CALLER).name, job.seed), {}
-    local takes = options.merge(variant.features, require("vea.check.crossing").always)
-    for _, case in
-        ipairs(
-            job.model and {}
-                or tolerant_cases.list(takes, require("vea.check.worker").judged_head_dim, job.seed)
-        )
-    do
-        all[#all + 1] = JUDGED[case.group] and case or nil
+    if job.model then
+        variants.quantizing(job.model, CALLER)
     end
-    -- Another variant's model says nothing of a user's kernel, so it stands in only when asked to.
-    for _, case in ipairs(job.kernel and reason and {} or all) do
-        chosen[#chosen + 1] = job.groups[case.group] and case or nil
+    job.fit = exact_cases.fit(job)
+    local list = job.model and {} or blackbox_cases.list(job)
+    for _, case in ipairs(exact_cases.list(job)) do
+        list[#list + 1] = (job.model or NEED_NO_MODEL[case.group]) and case or nil
     end
-    local check = { place = place, cases = children.try_all(job, chosen) }
-    local failure = summary.failures(check.cases)[1]
-    check.failure = failure and children.shrink(job, failure, job.save)
-    check.notes = notes_on(job, check.cases, reason)
-    return check
+    local check = worker.with(job, function(trial)
+        -- Another variant's model says nothing of a user's kernel, so it stands in only when asked to.
+        return driver.run(job, trial, job.kernel and reason and {} or list)
+    end)
+    return options.merge(check, { place = place, notes = notes.of_core(job, check.cases, reason) })
 end
 
 --- The suite for a Python function or a recipe.
@@ -148,28 +138,32 @@ end
 ---@param settings table<string, any>
 ---@return table<string, any>
 local function check_black_box(job, settings)
-    local variant, callable, check = variants.find(job.variant), callables.registered[job.variant], {}
+    local variant, callable, place = variants.find(job.variant), callables.registered[job.variant], nil
     if settings.model then
         errors.raise("%s: a %s has no bits to hold to a model; see vea.kernel's `like`", CALLER, variant.kind)
     end
     job.device, job.like = settings.device == "auto" and "cpu" or settings.device, variant.like
     if callable then
-        job.device, check.place = callable:device(settings.device)
+        job.device, place = callable:device(settings.device)
     elseif job.device ~= "cpu" then
-        job.device, check.place = choose_device(job.variant, job.device)
+        job.device, place = choose_device(job.variant, job.device)
     end
     job.timeout = settings.timeout or PYTHON_TIMEOUTS[job.device:match("^%a+")]
-    check.place = check.place or "the CPU"
-    check.cases, check.failure, check.notes = require("vea.check.blackbox.suite").run(job)
-    return check
+    local trial, list = blackbox.prepare(job)
+    local check = driver.run(job, trial, list)
+    return options.merge(
+        check,
+        { place = place or "the CPU", notes = notes.of_black_box(job, trial, check.cases) }
+    )
 end
 
 --- Runs the conformance suite on a variant, FILE.cu or FILE.py[:NAME], in child processes, so that a kernel
---- that faults or hangs is only reported. Print the result, or read `ok`, `cases`, `counts`, and `failure`:
---- one of them, shrunk, with its `shape`, `message`, `when` it happens, its first wrong `checkpoint`, and the
---- `path` of its saved run.
+--- that faults or hangs is only reported. Print the result, or read `ok`, `verdict` ("passed", "failed" or
+--- "inconclusive"), `cases`, `counts`, and `failure`: one of them, shrunk, with its `shape`, `message`,
+--- `when` it happens, its likely `cause`, its first wrong `checkpoint`, and the `path` of its saved run.
 ---   model    the variant whose CPU model gives the right bits: by default its own; false for FP64 alone
----   bits     the precision that a kernel with no model is held to: 4, 8 or 16
+---   bits     the precision that a kernel with no model is held to: 2, 3, 4, 8 or 16
+---   page_sizes  those to try on a paged kernel: { 1, 16, 64, 256 } by default
 ---   device   "auto" (the default), "cuda", "cuda:N", or "cpu", where a CUDA kernel's CPU model stands in
 ---   groups   some of those that the report lists, such as "masks" and "hard"
 ---   seed     of the values, and of the crossed cases: 0 by default
@@ -187,14 +181,24 @@ function M.check(variant, given)
     elseif settings.save then
         require("vea.base.core").call("vea_output_check", settings.save, "run")
     end
-    local job =
-        { variant = load.variant(variant), groups = groups, seed = settings.seed, bits = settings.bits }
+    local job = { variant = load.variant(variant), groups = groups, seed = settings.seed }
+    job.bits = settings.bits or arithmetics.of_variant(job.variant).bits or 8
+    if (callables.registered[job.variant] or {}).page_table then
+        job.page_sizes = chosen_page_sizes(settings.page_sizes)
+    elseif settings.page_sizes then
+        errors.raise(
+            "%s: page sizes are for a function with a `page_table`, and '%s' is none",
+            CALLER,
+            job.variant
+        )
+    end
     job.save = settings.save == nil
             and job.variant:gsub("[^%w_.=-]+", "-"):gsub("%-$", "") .. "-failure.safetensors"
         or settings.save
     local check = (variants.find(job.variant).handle and check_core or check_black_box)(job, settings)
-    check.variant, check.device, check.counts = job.variant, job.device, summary.counts(check.cases)
-    check.ok = check.counts.passed + check.counts.limit + check.counts.weakness > 0 and not check.failure
+    check.variant, check.device, check.counts = job.variant, job.device, verdicts.counts(check.cases)
+    check.verdict, check.reason = verdicts.of_check(check.cases, job.fit)
+    check.ok = check.verdict == "passed"
     return setmetatable(check, Check)
 end
 

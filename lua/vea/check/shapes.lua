@@ -30,6 +30,16 @@ local pattern = require "vea.attention.pattern"
 ---@field sinks? boolean
 ---@field strides? string how Q, K and V lie in memory, if not as the layout says
 ---@field values? string what they hold, if not N(0, 1)
+---@field needle? string|integer what every row of "lookups" looks for
+---@field page_size? integer of a paged kernel. It and the fields below are the options of its run
+---@field shuffled? boolean
+---@field first_page? integer
+---@field stale? string
+---@field bad_entries? boolean
+---@field pool? string
+---@field descales? boolean
+---@field spare? boolean each row of the page table has an entry more than the longest sequence needs
+---@field shared? boolean the sequences start with the same pages
 
 local M = {}
 
@@ -49,10 +59,29 @@ M.optional = {
     "scale",
     "strides",
     "values",
+    "stale",
+    "first_page",
+    "bad_entries",
+    "pool",
+    "shared",
+    "spare",
+    "shuffled",
+    "descales",
 }
 
 local AXES = { b = "batch", h = "head", q = "row", k = "key" }
-local OWN = { packed = 1, mask = 1, bias = 1, block_mask = 1, sinks = 1, strides = 1, values = 1 }
+local GENERATED = "batch heads kv_heads q_len kv_len head_dim v_dim seed layout causal scale window softcap "
+    .. "kv_lens q_lens block_size"
+local WORDS = {
+    strides = "%s strides",
+    values = "%s values",
+    stale = "%s stale slots",
+    first_page = "from page %d",
+    bad_entries = "unused entries of -1 and 2^30",
+    pool = "%s pool",
+    shared = "shared pages",
+    spare = "a spare page",
+}
 
 ---@param form string
 ---@return string
@@ -84,8 +113,11 @@ local function describe_field(shape, name)
         local size = name == "block_mask" and shape.block_size
         return ("%s %s"):format(name, axes_in_words(value))
             .. (size and " in " .. table.concat(size, "x") or "")
-    elseif name == "strides" or name == "values" then
-        return ("%s %s"):format(value, name)
+    elseif value == "lookups" then
+        local form = type(shape.needle) == "string" and " of the %s key" or " of key %d"
+        return value .. (shape.needle and form:format(shape.needle) or "")
+    elseif WORDS[name] then
+        return WORDS[name]:format(value)
     end
     return name == "causal" and value
         or value == true and name
@@ -99,6 +131,7 @@ function M.describe(shape)
     local words = { ("%d x %d, head size %d"):format(shape.q_len, shape.kv_len, shape.head_dim) }
     words[#words + 1] = shape.batch > 1 and "batch " .. shape.batch or nil
     words[#words + 1] = shape.heads > 1 and ("%d heads on %d"):format(shape.heads, shape.kv_heads) or nil
+    words[#words + 1] = shape.page_size and "pages of " .. shape.page_size
     words[#words + 1] = shape.causal
     for _, name in ipairs(M.optional) do
         words[#words + 1] = name ~= "causal" and shape[name] and describe_field(shape, name) or nil
@@ -116,6 +149,7 @@ function M.changed(shape, changes)
     for _, name in ipairs(M.optional) do
         new[name] = new[name] or nil
     end
+    new.needle = new.values == "lookups" and new.needle or nil
     new.block_size = new.block_mask and new.block_size or nil
     new.v_dim = new.v_dim ~= new.head_dim and new.v_dim or nil
     if new.packed then
@@ -185,8 +219,13 @@ end
 function M.problem(shape, dtype)
     local given = { dtype = dtype } ---@type table<string, any>
     local lengths = { shape.q_len, shape.kv_len }
-    for name, value in pairs(shape) do
-        given[name] = not OWN[name] and value or nil
+    for name in GENERATED:gmatch("%S+") do
+        given[name] = shape[name]
+    end
+    if shape.page_size then -- the padding fills the stale slots
+        given.kv_lens = M.changed(shape, { kv_lens = shape.kv_lens or {} }).kv_lens
+        given.kv_len = (math.ceil(shape.kv_len / shape.page_size) + (shape.spare and 1 or 0))
+            * shape.page_size
     end
     for index, name in ipairs(shape.packed and { "cu_seqlens_q", "cu_seqlens_k" } or {}) do
         given[name] = { 0 }

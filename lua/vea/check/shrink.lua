@@ -6,9 +6,6 @@ local shapes = require "vea.check.shapes"
 
 local M = {}
 
---- With fewer channels, a row's error is too much a matter of chance for the judge that needs no model.
-M.least_judged_head_dim = 32
-
 local LENGTHS =
     { 1, 2, 16, 17, 32, 33, 64, 65, 128, 129, 192, 193, 256, 257, 512, 513, 1024, 1025, 2048, 2049 }
 local HEAD_SIZES = { 1, 8, 16, 32, 64, 128 }
@@ -20,7 +17,7 @@ local ONE_HEAD = { batch = 1, heads = 1, kv_heads = 1, kv_lens = false, layout =
 local function simpler_forms(shape)
     local list = { ONE_HEAD }
     for _, name in ipairs(shapes.optional) do
-        list[#list + 1] = { [name] = false }
+        list[#list + 1] = shape[name] ~= "lookups" and { [name] = false } or nil
     end
     local group = shape.heads / shape.kv_heads
     for _, changes in ipairs {
@@ -37,6 +34,9 @@ local function simpler_forms(shape)
     for entry = 1, (shape.kv_lens or shape.q_lens) and shape.batch or 0 do
         local kv_lens, q_lens =
             shape.kv_lens and { shape.kv_lens[entry] }, shape.q_lens and { shape.q_lens[entry] }
+        local alone = kv_lens and { batch = 1, kv_len = kv_lens[1], kv_lens = false, q_lens = q_lens }
+        list[#list + 1] = alone
+        list[#list + 1] = alone and shape.page_size and options.merge(alone, { spare = true })
         list[#list + 1] = { batch = 1, kv_lens = kv_lens, q_lens = q_lens }
     end
     for index in ipairs(shape.packed and shape.packed[2] and shape.packed or {}) do
@@ -97,9 +97,12 @@ end
 --- A shape of the same lengths that fails, with no field or head that the failure can do without.
 ---@param shape vea.Shape one that fails
 ---@param fails fun(shape: vea.Shape): boolean
+---@param fit vea.Fit
 ---@return vea.Shape
-function M.plainest(shape, fails)
-    return descend(shape, fails, simpler_forms)
+function M.plainest(shape, fails, fit)
+    return descend(shape, fails, function(current)
+        return { { page_size = fit.page_sizes and fit.page_sizes[1] }, unpack(simpler_forms(current)) }
+    end)
 end
 
 --- A shape that fails, and of which no simplification does.

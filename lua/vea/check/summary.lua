@@ -3,31 +3,17 @@
 local cases = require "vea.check.cases"
 local options = require "vea.base.options"
 local text = require "vea.base.text"
+local verdicts = require "vea.check.verdicts"
 
 local M = {}
 
-local VERDICTS = {
-    "passed",
-    "limit",
-    "weakness",
-    "unsupported",
-    "wrong",
-    "raised",
-    "malformed",
-    "fault",
-    "hang",
-    "not run",
-}
 local MOST_LISTED = 3
-
---- The verdicts that fail a check.
-local IS_FAILURE = { wrong = true, raised = true, malformed = true, fault = true, hang = true }
 
 ---@param check vea.Check
 ---@return string
 local function tally(check)
     local columns, rows = {}, {}
-    for _, verdict in ipairs(VERDICTS) do
+    for _, verdict in ipairs(verdicts.names) do
         columns[#columns + 1] = (check.counts[verdict] > 0 or verdict == "passed") and verdict or nil
     end
     for _, group in ipairs(cases.groups) do
@@ -102,17 +88,13 @@ end
 local function add_failures(check, lines)
     local listed, more = {}, 0
     lines[#lines + 1] = "\nFailures:"
-    for _, result in ipairs(check.cases) do
+    for _, result in ipairs(verdicts.failures(check.cases)) do
         local verdict = result.verdict
         listed[verdict] = (listed[verdict] or 0) + 1
-        if
-            verdict == "fault"
-            or verdict == "hang"
-            or IS_FAILURE[verdict] and listed[verdict] <= MOST_LISTED
-        then
+        if verdict == "fault" or verdict == "hang" or listed[verdict] <= MOST_LISTED then
             lines[#lines + 1] = ("  %s in %s: %s"):format(verdict, result.group, result.name)
             lines[#lines + 1] = "    " .. result.message:match("^[^\n]*")
-        elseif IS_FAILURE[verdict] then
+        else
             more = more + 1
         end
     end
@@ -125,6 +107,7 @@ local function add_smallest(failure, lines)
     lines[#lines + 1] = ("\nThe smallest failure found (%s): %s"):format(failure.verdict, failure.name)
     lines[#lines + 1] = "  " .. failure.message:gsub("\n", "\n  ")
     lines[#lines + 1] = failure.when and "  it fails " .. failure.when or nil
+    lines[#lines + 1] = failure.cause and "  likely cause: " .. failure.cause or nil
     lines[#lines + 1] = failure.checkpoint and "  first wrong checkpoint: " .. failure.checkpoint or nil
     if failure.is_model_saved then
         lines[#lines + 1] = ("  saved as %s, with the model's output, since the kernel gave none"):format(
@@ -137,41 +120,17 @@ local function add_smallest(failure, lines)
     end
 end
 
---- The results that fail a check.
----@param results vea.CheckResult[]
----@return vea.CheckResult[]
-function M.failures(results)
-    local failures = {}
-    for _, result in ipairs(results) do
-        failures[#failures + 1] = IS_FAILURE[result.verdict] and result or nil
-    end
-    return failures
-end
-
---- How many cases have each verdict.
----@param results vea.CheckResult[]
----@return table<string, integer>
-function M.counts(results)
-    local counts = {}
-    for _, verdict in ipairs(VERDICTS) do
-        counts[verdict] = 0
-    end
-    for _, result in ipairs(results) do
-        counts[result.verdict] = counts[result.verdict] + 1
-    end
-    return counts
-end
-
 --- The whole report. Its first line gives the verdict.
 ---@param check vea.Check
 ---@return string
 function M.text(check)
-    local counts, failed = check.counts, #M.failures(check.cases)
+    local counts, failed = check.counts, #verdicts.failures(check.cases)
     local verdict = check.ok and ("passed, %d cases"):format(counts.passed + counts.limit + counts.weakness)
         or failed > 0 and ("FAILED %d of %d cases"):format(failed, #check.cases)
-        or "NOT CHECKED"
+        or "inconclusive"
     local place = check.cases[1] and " on " .. check.place or ""
     local lines = { ("check of %s%s: %s"):format(check.variant, place, verdict) }
+    lines[#lines + 1] = check.reason and ("Too little was checked: %s."):format(check.reason)
     lines[#lines + 1] = check.cases[1] and tally(check)
     add_limits(check, lines)
     add_weaknesses(check, lines)

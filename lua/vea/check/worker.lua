@@ -1,45 +1,32 @@
---- The child process of `vea check`, in which the kernel runs. It reads one job from stdin, and says on
---- stdout when each case starts and how it ends, so that the parent knows which case killed it.
+--- Trials of a variant of the core, in a child process: after a kernel's fault, CUDA is of no more use.
 
-local cases = require "vea.check.cases"
+local blackbox_trial = require "vea.check.blackbox.trial"
+local boxes = require "vea.check.blackbox.boxes"
+local channels = require "vea.user_kernels.channel"
 local compile = require "vea.user_kernels.compile"
-local conditions = require "vea.check.conditions"
+local core = require "vea.base.core"
 local create = require "vea.tensors.create"
+local errors = require "vea.base.errors"
+local exact_trial = require "vea.check.exact.trial"
 local ffi = require "ffi"
-local json = require "vea.base.json"
-local options = require "vea.base.options"
-local shrink = require "vea.check.shrink"
-local trials = require "vea.check.exact.trials"
+local files = require "vea.base.files"
+local paths = require "vea.base.paths"
 
-ffi.cdef "unsigned alarm(unsigned seconds);"
-
---- `cases` to try in turn, or one that failed, to `shrink` and `save`.
----@class vea.CheckJob: vea.CheckSubject
----@field kernel? vea.Kernel
----@field timeout integer
----@field seed integer
----@field groups table<string, boolean>
----@field bits? integer
----@field like? string
----@field cases? vea.CheckCase[]
----@field shrink? vea.CheckCase|vea.CheckOutcome
----@field save? string|false
+--- The parent's side. It starts a child when it has none.
+---@class vea.Worker: vea.Trial
+---@field job vea.CheckJob
+---@field log string the path of the child's stderr
+---@field channel? vea.Channel
+---@field pid integer
+local Worker = {}
+Worker.__index = Worker
 
 local M = {}
 
---- Starts the line of an event. A kernel's own printf goes to stdout too.
-M.mark = "vea-check: "
+--- The words that start a child, before its own.
+M.program = { paths.program() }
 
---- A head size that every kernel takes, at which the judge measures a kernel's own error.
-M.judged_head_dim = 64
-
-local SCORES_PER_TIMEOUT = 2 ^ 20
-
----@param event table
-local function tell(event)
-    io.stdout:write("\n", M.mark, json.encode(event), "\n")
-    io.stdout:flush()
-end
+local START_SECONDS, SCORES_PER_TIMEOUT, HARD_TIMEOUTS = 600, 2 ^ 20, 16
 
 --- Raises if the device does not work, as after a fault. The first call starts CUDA.
 ---@param device string
@@ -47,121 +34,109 @@ local function touch(device)
     create.zeros({ 1 }, { device = device }):get(0)
 end
 
---- Nothing in a process can stop a wait for the GPU, so on a hang SIGALRM ends the process.
----@param job vea.CheckJob
----@param problem vea.Problem
----@param work fun(): any
----@return any
-local function watched(job, problem, work)
-    ffi.C.alarm(job.timeout * math.ceil(trials.scores(problem) / SCORES_PER_TIMEOUT))
-    local result = work()
-    ffi.C.alarm(0)
-    return result
-end
-
----@type vea.Judge?
-local judge
-
----@param job vea.CheckJob
----@param case vea.CheckCase
----@return vea.CheckOutcome
-local function judged(job, case)
-    if not judge then
-        local box = require("vea.check.blackbox.boxes").of(job.variant, job.device, job.timeout)
-        box.bits = job.bits or box.bits
-        judge = require("vea.check.blackbox.trials").judge(box, nil, M.judged_head_dim, job.seed)
-    end
-    local outcome = judge:try(case)
-    return options.merge(outcome, { verdict = outcome.verdict == "raised" and "wrong" or nil })
-end
-
----@param job vea.CheckJob
----@param case vea.CheckCase
----@return vea.CheckOutcome
-local function attempt(job, case)
-    local problem = trials.problem(case)
-    tell { started = case }
-    local outcome = watched(job, problem, function()
-        return case.is_tolerant and judged(job, case) or trials.try(job, case, problem)
-    end)
-    if outcome.verdict == "wrong" and not pcall(touch, job.device) then
-        local cause = (outcome.message or ""):gsub("%. A kernel faulted.*", "")
-        tell { ended = { verdict = "fault", message = cause } }
-        os.exit(0)
-    end
-    tell { ended = outcome }
-    return outcome
-end
-
---- A smaller case counts only if it fails in the same way. One that faults or hangs ends the process.
----@param job vea.CheckJob
----@return vea.CheckCase
-local function shrunk(job)
-    local failure = job.shrink --[[@as any]]
-    local case = failure
-    local function fails(candidate)
-        local outcome = attempt(job, candidate)
-        return outcome.verdict == failure.verdict and outcome.checkpoint == failure.checkpoint
-    end
-    local function is_kept(shape, changes)
-        local candidate = cases.with_shape(options.merge(case, changes or {}), shape)
-        if fails(candidate) then
-            case = candidate
-            tell { kept = true }
-        end
-        return case == candidate
-    end
-    for _, kind in ipairs { "quantize", "run" } do
-        for _, name in ipairs(options.names(case[kind] or {})) do
-            local fewer = options.merge(case[kind])
-            fewer[name] = nil
-            is_kept(case.shape, { [kind] = fewer })
-        end
-    end
-    local plain = failure.verdict == "wrong" and shrink.plainest(case.shape, is_kept) or case.shape
-    shrink.smallest(plain, is_kept, case.is_tolerant and shrink.least_judged_head_dim or nil)
-    if failure.verdict == "wrong" then
-        local phrases = conditions.of(plain, function(shape)
-            return fails(cases.with_shape(case, shape))
-        end, M.judged_head_dim)
-        local head = attempt(job, cases.with_shape(case, plain)).head
-        local kv_head = head and math.floor(head * plain.kv_heads / plain.heads)
-        local place = kv_head == 1 and "from the second KV head on"
-            or plain.kv_heads > 1 and "with several KV heads"
-            or plain.batch > 1 and "in a batch"
-            or nil
-        tell { when = conditions.joined(place, phrases) }
-    end
-    return case
-end
-
----@param job vea.CheckJob
-local function shrink_and_save(job)
-    local failure = job.shrink --[[@as any]]
-    local case = failure.shape and not failure.is_precision and shrunk(job) or failure
-    if job.save and failure.verdict == "wrong" then
-        local problem = trials.problem(case)
-        local saved = pcall(watched, job, problem, function()
-            trials.captured_run(job.variant, job.device, case, problem):save(job.save --[[@as string]])
-        end)
-        tell { saved = saved }
-    end
-end
-
---- Does the job on stdin, and ends the process.
+--- The child's side: takes a job from stdin, and then answers each request until there are no more.
 function M.serve()
-    local job = assert(json.decode(io.stdin:read("*a")))
+    local channel = channels.new(0)
+    local job = assert(channel:receive()).job
     if job.kernel then
         compile.register(job.kernel)
     end
     touch(job.device)
-    for _, case in ipairs(job.cases or {}) do
-        attempt(job, case)
+    channel:send {}
+    local blackbox = blackbox_trial.new(job, boxes.of(job.variant, job.device, job.timeout))
+    for request in channel.receive, channel do
+        local trial = request.case.is_exact and exact_trial.new(job) or blackbox
+        local ok, outcome = pcall(trial[request.method], trial, request.case, request.path, request.is_own)
+        outcome = ok and (outcome or {}) or { verdict = "raised", message = errors.text(outcome) }
+        if outcome.message and not pcall(touch, job.device) then
+            outcome = { verdict = "fault", message = outcome.message:gsub("%. A kernel faulted.*", "") }
+        end
+        channel:send { outcome = outcome }
     end
-    if job.shrink then
-        shrink_and_save(job)
+end
+
+--- Ends the child, and says how it ended.
+---@return string?
+function Worker:forget()
+    if self.channel then
+        local ended = ffi.new("vea_child_result") --[[@as any]]
+        core.C.vea_stop_server(self.pid, ended)
+        self.channel:close()
+        self.channel = nil
+        local how = ended.signal ~= 0 and "signal " .. ended.signal or "status " .. ended.status
+        local last_words = files.read(self.log):match("([^\n]+)%s*$")
+        return "its process ended with " .. how .. (last_words and ": " .. last_words or "")
     end
-    os.exit(0)
+end
+
+function Worker:start()
+    local words = { unpack(M.program) }
+    words[#words + 1] = "-e"
+    words[#words + 1] = 'require("vea.check.worker").serve()'
+    assert(io.open(self.log, "w")):close()
+    local descriptor, pid = channels.start(words, self.log)
+    self.channel, self.pid = channels.new(descriptor), pid
+    if not self.channel:ask({ job = self.job }, START_SECONDS) then
+        errors.raise("vea.check cannot start on %s: %s", self.job.device, self:forget())
+    end
+end
+
+--- A case's timeout grows with its size. A hard case is built in the child, and may be large.
+---@param case vea.CheckCase
+---@return integer
+local function timeouts_of(case)
+    local shape = case.shape
+    return shape and math.ceil(shape.batch * shape.heads * shape.q_len * shape.kv_len / SCORES_PER_TIMEOUT)
+        or HARD_TIMEOUTS
+end
+
+--- The outcome of a request to the child.
+---@param request table<string, any>
+---@return vea.CheckOutcome
+function Worker:ask(request)
+    if not self.channel then
+        self:start()
+    end
+    local reply = self.channel:ask(request, self.job.timeout * timeouts_of(request.case))
+    if reply and reply.outcome.verdict ~= "fault" then
+        return reply.outcome
+    end
+    local is_late, ending = self.channel.is_late, self:forget()
+    return reply and reply.outcome
+        or is_late and channels.hang(self.job.timeout)
+        or { verdict = "fault", message = ending }
+end
+
+--- Tries a case.
+---@param case vea.CheckCase
+---@return vea.CheckOutcome
+function Worker:try(case)
+    return self:ask { method = "try", case = case }
+end
+
+--- Saves a run of a case: the kernel's own, or a model's if the kernel gives none.
+---@param case vea.CheckCase
+---@param path string
+---@param is_own boolean
+function Worker:save(case, path, is_own)
+    local outcome = self:ask { method = "save", case = case, path = path, is_own = is_own }
+    if outcome.verdict then
+        errors.raise("%s", outcome.message)
+    end
+end
+
+--- Gives `work` a trial whose cases run in a child, and ends that child afterwards.
+---@generic T
+---@param job vea.CheckJob
+---@param work fun(trial: vea.Trial): T
+---@return T
+function M.with(job, work)
+    return files.with_temporary_folder(function(folder)
+        local worker = setmetatable({ job = job, log = folder .. "/stderr" }, Worker)
+        local ok, result = pcall(work, worker)
+        worker:forget()
+        return ok and result or error(result, 0)
+    end)
 end
 
 return M

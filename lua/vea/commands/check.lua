@@ -12,11 +12,14 @@ function M.configure(parser)
     parser:option("--model", "The variant whose CPU model gives the right bits, or `none`. Default: its own.")
     parser
         :option("--bits", "The precision that a kernel with no model is held to. Default: 8.")
-        :choices { "4", "8", "16" }
+        :choices { "2", "3", "4", "8", "16" }
     parser
-        :option("--dtype", "What a Python function is fed. Default: bf16.")
-        :choices { "bf16", "f16", "f32", "f64" }
-    parser:option("--like", "The variant whose error a Python function should have."):argname("VARIANT")
+        :option("--dtype", "What a Python function is fed; e4m3 is for a paged cache. Default: bf16.")
+        :choices { "bf16", "f16", "f32", "f64", "e4m3" }
+    parser
+        :option("--like", "The variant, recipe or file whose error a Python function should have.")
+        :argname("VARIANT")
+    parser:option("--page-size", "Those to try on a paged kernel. Default: 1,16,64,256."):argname("A,B")
     parser:option("--groups", "Some of those that the report lists, such as masks,hard."):argname("A,B")
     parser
         :option("--seed", "Of the values, and of the crossed cases. Default: 0.")
@@ -28,7 +31,9 @@ function M.configure(parser)
             "The seconds after which a case has hung. Default: 5; for Python 30, or 120 on a GPU."
         )
         :convert(tonumber)
-    parser:option("--save", "Where a failure goes. Default: NAME-failure.safetensors."):argname("FILE")
+    parser
+        :option("--save", "Where a failure goes, or `false`. Default: NAME-failure.safetensors.")
+        :argname("FILE")
     parser:option("-D --define", "A macro for the .cu files."):argname("NAME[=VALUE]"):count("*")
 end
 
@@ -50,17 +55,26 @@ local function declare_saves(path, words)
     return saves
 end
 
+--- The items of a flag such as a,b. Those that are numbers become numbers.
+---@param text? string
+---@return any[]?
+local function items(text)
+    local list = text and {}
+    for item in (text or ""):gmatch("[^,%s]+") do
+        list[#list + 1] = tonumber(item) or item
+    end
+    return list
+end
+
 --- Runs the command.
 ---@param args table<string, any>
 ---@return integer
 function M.run(args)
     local load = require "vea.user_kernels.load"
     local settings = { device = args.device, timeout = args.timeout, seed = args.seed }
-    settings.model, settings.bits, settings.groups =
-        args.model ~= "none" and args.model, tonumber(args.bits), args.groups and {}
-    for group in (args.groups or ""):gmatch("[^,]+") do
-        table.insert(settings.groups, group)
-    end
+    settings.model = args.model ~= "none" and args.model
+    settings.bits, settings.groups = tonumber(args.bits), items(args.groups)
+    settings.page_sizes = items(args.page_size)
     local defines, languages, status = {}, {}, 0
     for _, definition in ipairs(args.define) do
         defines[definition:match("^[^=]*")] = definition:match("=(.*)") or 1
@@ -81,10 +95,8 @@ function M.run(args)
     for index, word in ipairs(args.variant) do
         local language = load.language(word)
         settings.save = saves[index]
-        local check = require("vea.check").check(
-            language and load.kernel(word, of_files[language]) or word,
-            settings
-        )
+        local check =
+            require("vea.check").check(language and load.kernel(word, of_files[language]) or word, settings)
         print((index > 1 and "\n" or "") .. tostring(check))
         status = check.ok and status or 1
     end

@@ -38,7 +38,7 @@ local function configure(parser)
     )
     parser:argument("b", "Another.")
     parser:flag("--tolerant", "Name only what rounding cannot explain. One file must be a saved run.")
-    parser:option("--bits", "The precision that --tolerant allows for (8)."):choices { "4", "8", "16" }
+    parser:option("--bits", "The precision that --tolerant allows for (8)."):convert(tonumber)
     parser:option("--tile-keys", "The keys in a tile of the dump, if its shape does not say."):argname("N")
     parser:option("--units", "Of the dump's logits, maxima and lse (nats)."):choices { "nats", "log2" }
     parser:option("--variant", "For two plain files: the variant whose threads to name.")
@@ -51,7 +51,7 @@ local function run(args)
     local divergence, a, b = require "vea.compare.divergence", read(args.a), read(args.b)
     local settings = {
         tolerant = args.tolerant,
-        bits = tonumber(args.bits),
+        bits = args.bits,
         tile_keys = tonumber(args.tile_keys) or args.tile_keys,
         units = args.units,
         variant = args.variant,

@@ -293,7 +293,7 @@ end
 --- It compares the bits of all that both sides hold; any NaN equals any other. Runs of different arithmetic
 --- are compared within what rounding explains, on the logits, the partial results and the output. Options:
 ---   tolerant   true compares a dump in that way too; it may hold logits, maxima, partial_out and running_lse
----   bits       the precision that such a comparison allows for: 4, 8 (the default) or 16
+---   bits       the precision that such a comparison allows for: 2, 3, 4, 8 (the default) or 16
 ---   tile_keys  of the dump, if its count of tiles does not say
 ---   units      of the dump's logarithms: "nats" (the default) or "log2"
 ---   variant, layout  for two dumps: whose threads to name, and the layout of `out`

@@ -31,6 +31,8 @@ local M = {}
 --- What the roundings of a kernel with so many bits do, as in vea_agreement. With 8, P and V are e4m3 on both
 --- sides, and Q and K are e4m3, which MXFP8 also clips, or INT8 with one scale a head.
 local NOISE = {
+    [2] = { qk_noise = 0.7, qk_floor = 1 / math.sqrt(12), pv_noise = 1, pv_error = 1 },
+    [3] = { qk_noise = 0.3, qk_floor = 1 / 3 / math.sqrt(12), pv_noise = 0.5, pv_error = 2 ^ -1 },
     [4] = { qk_noise = 0.15, qk_floor = 1 / 7 / math.sqrt(12), pv_noise = 0.25, pv_error = 2 ^ -2 },
     [8] = { qk_noise = 0.036, qk_floor = 1 / 127 / math.sqrt(12), pv_noise = 2 * 0.027, pv_error = 2 ^ -4 },
     [16] = { qk_noise = 0.002, qk_floor = 0, pv_noise = 2 * 0.002, pv_error = 2 ^ -7 },
@@ -40,7 +42,7 @@ local NOISE = {
 local FP32_SUMS = 2 ^ -19
 
 --- The precisions that a kernel can be held to.
-M.bits = { 4, 8, 16 }
+M.bits = { 2, 3, 4, 8, 16 }
 
 local ORDER = { logits = 1, m = 2, maxima = 2, partial_out = 2, running_lse = 2, out = 3, lse = 4 }
 

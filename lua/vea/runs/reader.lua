@@ -205,6 +205,9 @@ local function read_run(named, metadata)
     end
     local record = known(decoded, format.run_schema, "run")
     refuse_unknown(record.inputs, format.settings_schema, "field")
+    for name in pairs(named) do -- these repeat the problem, for a call from Python
+        named[name] = not name:find("^arguments%.") and named[name] or nil
+    end
     refuse_unknown(named, TENSORS, "tensor")
     local settings = options.merge(record.inputs)
     for _, name in ipairs(pattern.tensor_names) do

@@ -12,18 +12,17 @@ local M = {}
 ---@param word string
 ---@return "cuda"|"python"|nil
 function M.language(word)
-    return callables.parse(word) and "python"
-        or paths.extension(word) == "cu" and "cuda"
-        or nil
+    return callables.parse(word) and "python" or paths.extension(word) == "cu" and "cuda" or nil
 end
 
 --- Adds a kernel of your own as a variant, and gives the variant's name, which every call accepts.
 ---
 --- FILE.py[:NAME] is a function f(q, k, v, ...) on PyTorch tensors, by default `attention`. It runs in a
---- child process, with $VEA_PYTHON or else python3.
----   dtype         what it is fed: "bf16" (the default), "f16", "f32" or "f64"
----   bits          the precision that it is held to: 4, 8 (the default) or 16
----   like          a variant or recipe whose error it should have
+--- child process, with $VEA_PYTHON or else python3. One that has a `page_table` or `block_table` is called as
+--- flash_attn_with_kvcache would be, and its runs take the option `page_size`, 16 by default.
+---   dtype         what it is fed: "bf16" (the default), "f16", "f32", "f64", or "e4m3" for a paged cache
+---   bits          the precision that it is held to: 2, 3, 4, 8 (the default) or 16
+---   like          a variant, recipe or file whose error it should have
 ---   timeout       the seconds after which a call has hung: 600 by default
 ---
 --- Any other file is compiled against the kernel contract, or taken from the cache. It may state the options
@@ -49,7 +48,14 @@ end
 function M.kernel(path, given)
     options.value(path, { type = "string" }, "vea.kernel: the path")
     invocation.note_read((path:gsub("%.py:[^/]*$", ".py")))
-    return (M.language(path) == "python" and callables or compile).kernel(path, given)
+    if M.language(path) ~= "python" then
+        return compile.kernel(path, given)
+    end
+    local settings = options.check(given, callables.schema, "vea.kernel")
+    return callables.kernel(
+        path,
+        options.merge(settings, { like = settings.like and M.variant(settings.like) })
+    )
 end
 
 --- The variant that a word of a command means: a name, FILE.cu, FILE.py[:NAME] or a recipe's fields.

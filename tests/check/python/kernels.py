@@ -12,13 +12,18 @@ TILE = 64
 def rounded(x, kind, scale):
     if kind == "int8":
         return (x / scale).round().clamp(-127, 127)
+    if kind == "int2":
+        return (x / scale).round().clamp(-1, 1)
     if kind == "int4":
         return (x / scale).round().clamp(-7, 7)
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
 
 
 def scale_of(x, kind, dims):
-    return x.abs().amax(dims, keepdim=True).clamp(min=1e-30) / {"int8": 127, "int4": 7, "e4m3": 448}[kind]
+    return (
+        x.abs().amax(dims, keepdim=True).clamp(min=1e-30)
+        / {"int8": 127, "int4": 7, "int2": 1, "e4m3": 448}[kind]
+    )
 
 
 def fake(x, kind, dims):
@@ -52,6 +57,8 @@ def quantized(q, k, v, arithmetic, bug):
         return *(fake(x, "e4m3", (0, 1, 2, 3)) for x in (q, k, v)), mean
     if arithmetic == "bf16":
         return q, k, v, mean
+    if arithmetic == "int2":
+        return q, fake(k, "int2", 3), fake(v, "int2", 3), mean
     mean = k.mean(2, keepdim=True)
     k = by_tile(k - mean, arithmetic, k.size(2) // TILE if bug == "scale_stride" else None)
     v_scale = scale_of(v, "e4m3", 2)
@@ -118,6 +125,7 @@ def flash(arithmetic, bug, q, k, v, attn_mask=None, is_causal=False, scale=None,
 attention = int8_fp8 = functools.partial(flash, "int8", None)
 bf16 = functools.partial(flash, "bf16", None)
 fp8 = functools.partial(flash, "fp8", None)
+int2 = functools.partial(flash, "int2", None)
 int4 = functools.partial(flash, "int4", None)
 
 

@@ -1,4 +1,4 @@
---- The cases for a kernel that has no bit-exact model.
+--- The cases for a function of Q, K and V that has no bit-exact model.
 
 local cases = require "vea.check.cases"
 local crossing = require "vea.check.crossing"
@@ -7,89 +7,76 @@ local options = require "vea.base.options"
 local M = {}
 
 local CROSSED_CASES = 36
-local LENGTHS = {
-    { 1, 1 },
-    { 1, 63 },
-    { 2, 2 },
-    { 15, 65 },
-    { 17, 127 },
-    { 64, 64 },
-    { 63, 129 },
-    { 65, 193 },
-    { 129, 257 },
-    { 257, 17 },
-}
+local LOOKED_UP = { 2, 15, 16, 17, 32, 48, 64, 65, 96, 128, 192, 255, 256, 257, 384, 512, 1024, 2048, 2049 }
 local LONG = { { 3, 1100 }, { 1, 4200 }, { 1030, 130 } }
-local MASKED_LENGTHS = { { 1, 1 }, { 1, 200 }, { 128, 128 }, { 290, 290 }, { 70, 291 }, { 200, 70 } }
-local HEAD_SIZES = { 16, 32, 40, 64, 72, 80, 96, 128, 160, 256 }
-local THREE_HEADS, GROUPED = { heads = 3, kv_heads = 3 }, { batch = 2, heads = 4, kv_heads = 2 }
+local TWO_HEADS, GROUPED = { heads = 2, kv_heads = 2 }, { batch = 2, heads = 4, kv_heads = 2 }
 
---- The shape on which a kernel's own rounding error is measured: it has no edge, and heads of each size.
----@param head_dim integer
----@param values? string
----@return vea.Shape
-function M.plain_shape(head_dim, values)
-    local shape =
-        { batch = 1, q_len = 128, kv_len = 256, head_dim = head_dim, layout = "bhnd", values = values }
-    return options.merge(shape, THREE_HEADS)
+--- The shapes on which a kernel's error is measured: one of many queries, and one of a single query, for
+--- which a kernel may have another arithmetic.
+---@param keys integer
+---@return table<string, any>[]
+function M.plain_shapes(keys)
+    return {
+        { heads = 2, kv_heads = 2, batch = 2, q_len = 24, kv_len = keys },
+        { heads = 4, kv_heads = 4, batch = 3, q_len = 1, kv_len = keys },
+    }
+end
+
+--- Lookups come first, since their failures say the most.
+---@param add vea.AddCase
+local function add_lookups(add)
+    local function look_up(group, shape)
+        add(group, options.merge(TWO_HEADS, { q_len = 3, values = "lookups" }, shape))
+    end
+    look_up("precision", { batch = 4, heads = 8, kv_heads = 8, kv_len = 100 })
+    for _, keys in ipairs(LOOKED_UP) do
+        look_up("shapes", { kv_len = keys })
+    end
+    look_up("masks", { causal = "top_left", q_len = 40, kv_len = 40 })
+    look_up("masks", { causal = "bottom_right", q_len = 20, kv_len = 140 })
+    look_up("heads", { batch = 2 })
+    look_up("heads", GROUPED)
+    look_up("padding", { batch = 3, kv_lens = { 64, 65, 127 } })
+    look_up("logits", { scale = 2 })
+end
+
+--- Adds logits that rise, or lie far from 0.
+---@param add vea.AddCase
+---@param shape table<string, any>
+---@param bits integer
+function M.add_far_logits(add, shape, bits)
+    -- K in 2 or 3 bits cannot tell the steps of "steep" apart.
+    for _, values in ipairs { "rising", "high", "low", bits >= 4 and "steep" or nil } do
+        add("logits", options.merge(shape, { values = values }))
+    end
 end
 
 ---@param add vea.AddCase
-local function add_edges(add)
-    for _, lengths in ipairs(LENGTHS) do
-        add("shapes", { q_len = lengths[1], kv_len = lengths[2], values = "needles" })
-    end
+---@param bits integer
+local function add_values(add, bits)
     for _, keys in ipairs { 33, 127, 255 } do
         add("shapes", { q_len = 20, kv_len = keys, values = "offset" })
     end
-    for _, head_dim in ipairs(HEAD_SIZES) do
-        add("shapes", { head_dim = head_dim, heads = 2, kv_heads = 2, q_len = 40 })
-    end
     for _, lengths in ipairs(LONG) do
-        add("shapes", { q_len = lengths[1], kv_len = lengths[2], heads = 2, kv_heads = 2, values = "uneven" })
-    end
-    for _, causal in ipairs { "top_left", "bottom_right" } do
-        for _, lengths in ipairs(MASKED_LENGTHS) do
-            if causal == "top_left" or lengths[1] ~= lengths[2] then
-                add("masks", { q_len = lengths[1], kv_len = lengths[2], causal = causal, values = "needles" })
-            end
-        end
-    end
-    add("masks", { q_len = 1030, kv_len = 1030, causal = "top_left", values = "needles" })
-    for _, shape in ipairs {
-        THREE_HEADS,
-        options.merge(THREE_HEADS, { kv_len = 290, q_len = 130 }),
-        { batch = 3 },
-        { heads = 4, kv_heads = 2 },
-        { batch = 2, heads = 3, kv_heads = 1, q_len = 33 },
-        { batch = 2, heads = 14, kv_heads = 2, q_len = 1 },
-        { batch = 5, heads = 9, kv_heads = 9, q_len = 9, kv_len = 40 },
-    } do
-        add("heads", options.merge(shape, { values = "uneven" }))
-    end
-    for _, causal in ipairs { false, "top_left", "bottom_right" } do
         add(
-            "padding",
-            { batch = 4, kv_len = 270, kv_lens = { 270, 1, 128, 131 }, causal = causal, values = "needles" }
+            "shapes",
+            options.merge(TWO_HEADS, { q_len = lengths[1], kv_len = lengths[2], values = "uneven" })
         )
     end
+    add("masks", { q_len = 1030, kv_len = 1030, causal = "top_left", values = "needles" })
+    for _, scale in ipairs { 0.03, 0.15, 1 } do
+        add("logits", { scale = scale })
+    end
+    M.add_far_logits(add, { kv_len = 290 }, bits)
+    M.add_far_logits(add, { causal = "top_left", q_len = 150 }, bits)
 end
 
 ---@param add vea.AddCase
-local function add_settings(add)
+local function add_calls(add)
     local both = { batch = 2, heads = 2, kv_heads = 2, q_len = 40 }
     add("strides", options.merge(both, { layout = "bnhd" }))
     for _, strides in ipairs { "fused", "cache", "mixed", "transposed" } do
         add("strides", options.merge(both, { strides = strides }))
-    end
-    for _, scale in ipairs { 0.03, 0.15, 1 } do
-        add("logits", { scale = scale })
-    end
-    for _, values in ipairs { "rising", "high", "low", "steep" } do
-        add("logits", { values = values, kv_len = 290 })
-    end
-    for _, values in ipairs { "rising", "low", "steep" } do
-        add("logits", { values = values, causal = "top_left", q_len = 150 })
     end
     for _, case in ipairs {
         { "a head alone", options.merge(both, { values = "uneven" }) },
@@ -104,29 +91,29 @@ local function add_settings(add)
     } do
         add("relations", case[2], { relation = case[1] })
     end
-    add("repeat", both, { is_primed = true })
-    add("repeat", { causal = "top_left", q_len = 128, kv_len = 128 }, { is_primed = true })
+    add("repeat", both, { after = "larger" })
+    add("repeat", { causal = "top_left", q_len = 128, kv_len = 128 }, { after = "larger" })
+    add("repeat", { q_len = 50 }, { after = "smaller" })
     add("repeat", { q_len = 130 }, { relation = "called again" })
 end
 
---- The cases, by group, but for the hard ones.
----@param takes table<string, boolean> as for `crossing.shape`
----@param head_dim integer one that the kernel takes
----@param seed integer
+--- The cases, but for the hard ones.
+---@param job vea.CheckJob
 ---@return vea.CheckCase[]
-function M.list(takes, head_dim, seed)
-    local list, add = cases.collector(head_dim, seed, { is_tolerant = true })
-    add("precision", M.plain_shape(head_dim), { is_precision = true })
-    add_edges(add)
-    add_settings(add)
-    for _, feature in ipairs(options.names(crossing.by_feature)) do
-        for _, shape in ipairs(crossing.by_feature[feature]) do
-            add("fields", options.merge(shape, { values = not shape.bias and "needles" }))
-        end
+function M.list(job)
+    local fit = job.fit
+    local list, add = cases.collector(fit, job.seed)
+    for _, shape in ipairs(M.plain_shapes(512)) do
+        add("precision", shape, { is_precision = true })
     end
-    local draw = crossing.drawer(seed)
+    add_lookups(add)
+    cases.add_edges(add, crossing.by_feature)
+    add_values(add, job.bits)
+    add_calls(add)
+    local draw = crossing.drawer(job.seed)
     for _ = 1, CROSSED_CASES do
-        local shape = crossing.shape(draw, takes, draw { head_dim, head_dim, 64, 128, draw(HEAD_SIZES) })
+        local head_dim = draw { fit.head_dim, fit.head_dim, 64, 128, draw { 16, 32, 40, 72, 96, 160, 256 } }
+        local shape = crossing.shape(draw, fit.takes, head_dim)
         shape.values = draw { "uneven", "uneven", "needles", "needles", "offset", "rising" }
         shape.strides = shape.layout == "bhnd" and draw { false, false, "fused", "cache", "mixed" }
         add("crossed", shape)

@@ -114,12 +114,15 @@ M.all["halves merged"] = {
     end,
 }
 
---- A problem of the same shape with other and larger values: what an earlier call may have left behind.
+local FACTORS = { larger = { q = 8, k = 8, v = 64 }, smaller = { q = 1 / 8, k = 1 / 8, v = 1 / 64 } }
+
+--- A problem of the same shape with other values and lengths: what an earlier call may have left behind.
 ---@param problem vea.Problem
+---@param kind string "larger" or "smaller"
 ---@return vea.Problem
-function M.other(problem)
-    local changes = {}
-    for name, factor in pairs { q = 8, k = 8, v = 64 } do
+function M.other(problem, kind)
+    local changes = { kv_lens = problem.kv_lens and (problem.kv_lens / 2):ceil():to("i32") }
+    for name, factor in pairs(FACTORS[kind]) do
         changes[name] = (other_values(problem[name]) * factor):to(problem[name].dtype)
     end
     return problem:with(changes)
@@ -128,7 +131,7 @@ end
 M.all["called again"] = {
     broken = "the same inputs give another result after another call",
     again = function(problem, _, attend)
-        attend(M.other(problem))
+        attend(M.other(problem, "larger"))
         return attend(problem).out
     end,
 }

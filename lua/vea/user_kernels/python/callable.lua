@@ -1,11 +1,14 @@
 --- A Python function as a variant.
 
 local errors = require "vea.base.errors"
+local fields = require "vea.attention.fields"
 local files = require "vea.base.files"
+local json = require "vea.base.json"
 local keywords = require "vea.user_kernels.python.keywords"
 local link = require "vea.user_kernels.python.link"
 local naming = require "vea.user_kernels.naming"
 local options = require "vea.base.options"
+local paged = require "vea.user_kernels.python.paged"
 local paths = require "vea.base.paths"
 local tensors = require "vea.tensors.tensor"
 local tolerances = require "vea.compare.tolerances"
@@ -20,8 +23,9 @@ local variants = require "vea.attention.variants"
 ---@field bits integer
 ---@field like? string
 ---@field timeout? integer
----@field link? vea.PythonLink
+---@field link? vea.Channel
 ---@field keywords table<string, boolean> those that it names
+---@field page_table? string that parameter's name, if it is a paged kernel
 ---@field gpus string[] the names of those that PyTorch sees
 local Callable = {}
 Callable.__index = Callable
@@ -33,7 +37,7 @@ local CALLER, IMPORT_SECONDS, USUAL_SECONDS = "vea.kernel", 600, 0.5
 --- Rules for the options of a Python kernel.
 ---@type table<string, vea.Rule>
 M.schema = {
-    dtype = { one_of = { "bf16", "f16", "f32", "f64" }, default = "bf16" },
+    dtype = { one_of = { "bf16", "f16", "f32", "f64", "e4m3" }, default = "bf16" },
     bits = { one_of = tolerances.bits, default = 8 },
     like = { type = "string" },
     name = { type = "string" },
@@ -61,15 +65,15 @@ function Callable:forget()
 end
 
 --- The link to a process that has loaded the function.
----@return vea.PythonLink
+---@return vea.Channel
 function Callable:connected()
-    if self.link and self.link.channel and not self.link.is_busy then
+    if self.link and self.link.descriptor and not self.link.is_busy then
         return self.link
     end
     self:forget()
     self.link = link.open()
     local request = { ["do"] = "open", path = { self.path:byte(1, -1) }, name = self.function_name }
-    local reply = self.link:ask(request, IMPORT_SECONDS)
+    local reply = link.ask(self.link, request, IMPORT_SECONDS)
     if reply.verdict then
         self:forget()
         errors.raise("cannot load %s: %s", self.label, reply.message)
@@ -78,6 +82,7 @@ function Callable:connected()
     for _, keyword in ipairs(reply.keywords) do
         self.keywords[keyword] = true
     end
+    self.page_table = self.keywords.page_table and "page_table" or self.keywords.block_table and "block_table"
     return self.link
 end
 
@@ -97,6 +102,22 @@ function Callable:device(wanted)
     return "cuda:" .. index, self.gpus[index + 1]
 end
 
+--- The dtype of the Q that it is fed. With "e4m3", only the cache has that.
+---@return string
+function Callable:q_dtype()
+    return self.dtype == "e4m3" and "bf16" or self.dtype
+end
+
+--- The problem with the values that the function gets.
+---@param problem vea.Problem
+---@param paging table<string, any> the options of a paged kernel
+---@return vea.Problem
+function Callable:fed(problem, paging)
+    local dtype = self:q_dtype()
+    local cast = problem:with { q = problem.q:to(dtype), k = problem.k:to(dtype), v = problem.v:to(dtype) }
+    return self.dtype == "e4m3" and paged.in_e4m3(cast, self, paging) or cast
+end
+
 --- Why the function cannot be given these keywords; nil if it can.
 ---@param needed table<string, any>
 ---@return string?
@@ -110,19 +131,26 @@ end
 
 --- Has the function run, or be timed, on a problem. Gives host.py's reply, with a `verdict` if that failed.
 ---@param problem vea.Problem
----@param request table<string, any> for host.py, and `device`, `timeout`, `splits` and `out_dtype`
+---@param request table<string, any> for host.py, and `device`, `timeout`, `splits`, `out_dtype`, and
+--- the `options` of a paged kernel
 ---@return table<string, any>
 function Callable:ask(problem, request)
-    local connection, needed = self:connected(), keywords.needed(problem)
+    local connection = self:connected()
+    local needed = self.page_table and paged.needed(problem, self.keywords) or keywords.needed(problem)
     needed.splits, needed.out_dtype = request.splits, request.out_dtype
     local reason = self:lacks(needed)
     if reason then
         return { verdict = "unsupported", message = reason }
     end
     needed.return_lse = request["do"] == "call" and self.keywords.return_lse or nil
-    local whole = options.merge(request, keywords.request(problem, self.dtype, needed))
-    whole.device = self:device(request.device)
-    return connection:ask(whole, request.timeout or self.timeout)
+    local arguments = self.page_table and paged.request(problem, self, needed, request.options)
+        or keywords.request(problem, self.dtype, needed)
+    local sizes = problem.sizes
+    arguments.device = self:device(request.device)
+    arguments.lse_shape = { sizes.batch, sizes.heads, sizes.q_len }
+    local reply = link.ask(connection, options.merge(request, arguments), request.timeout or self.timeout)
+    reply.out = reply.out and self.page_table and fields.by_head(reply.out, "bnhd") or reply.out
+    return reply
 end
 
 --- As `ask`, but a failure is an error.
@@ -132,7 +160,7 @@ end
 ---@param more table<string, any>
 ---@return table<string, any>
 local function demand(callable, problem, request, more)
-    local passed = options.pick(request, { device = 1, splits = 1, out_dtype = 1 })
+    local passed = options.pick(request, { device = 1, splits = 1, out_dtype = 1, options = 1 })
     local reply = callable:ask(problem, options.merge(passed, more))
     if reply.verdict then
         local what = reply.verdict == "unsupported" and "does not take this problem" or "failed"
@@ -149,7 +177,7 @@ local function run(callable, problem, request)
     local reply = demand(callable, problem, request, { ["do"] = "call" })
     local device, gpu = callable:device(request.device)
     return {
-        out = require("vea.attention.fields").by_head(reply.out, problem.layout):contiguous(),
+        out = fields.by_head(reply.out, problem.layout):contiguous(),
         lse = reply.lse and reply.lse:to("f32"),
         device = tensors.device_name(tensors.device(device)),
         gpu = gpu and { name = gpu },
@@ -188,20 +216,16 @@ end
 ---@param callable vea.Callable
 ---@return table<string, any>
 local function traits_of(callable)
-    local traits = { bits = callable.bits, dtype = callable.dtype, like = callable.like }
-    traits.python = require("vea.base.json").encode(callable.label)
+    local traits = { bits = callable.bits, dtype = callable:q_dtype(), like = callable.like }
+    traits.python = json.encode(callable.label)
     if not callable.like then
         traits.stages, traits.hints =
             { "cast" }, { cast = "vea.kernel's `dtype` sets what the function is fed." }
         function traits.staged(of_run, place)
-            local problem = of_run.problem
-            local cast = {
-                q = problem.q:to(callable.dtype),
-                k = problem.k:to(callable.dtype),
-                v = problem.v:to(callable.dtype),
-            }
-            local out = problem:with(cast):exact(options.pick(place, { batch = 1, head = 1, rows = 1 })).out
-            return out:to("cpu"):reshape { -1, problem.sizes.v_dim }
+            local out = callable
+                :fed(of_run.problem, of_run.options)
+                :exact(options.pick(place, { batch = 1, head = 1, rows = 1 })).out
+            return out:to("cpu"):reshape { -1, of_run.sizes.v_dim }
         end
     end
     return traits
@@ -221,10 +245,10 @@ end
 
 --- Loads FILE.py[:NAME] in a child process, and adds it as a variant. Gives the variant's name.
 ---@param word string
----@param given? table<string, any>
+---@param settings table<string, any> checked against `M.schema`
 ---@return string
-function M.kernel(word, given)
-    local settings, path, function_name = options.check(given, M.schema, CALLER), M.parse(word)
+function M.kernel(word, settings)
+    local path, function_name = M.parse(word)
     ---@cast path -nil
     if not link.is_borrowed then
         files.read_text(path)
@@ -235,6 +259,10 @@ function M.kernel(word, given)
     local callable = setmetatable(options.merge(settings), Callable) --[[@as vea.Callable]]
     callable.label, callable.path, callable.function_name = word, paths.absolute(path), function_name
     callable:connected()
+    if callable.dtype == "e4m3" and not callable.page_table then
+        callable:forget()
+        errors.raise("%s: e4m3 is for the cache of a paged kernel, and %s has no `page_table`", CALLER, word)
+    end
     local suffix = function_name ~= "attention" and ":" .. function_name or ""
     callable.name = naming.choose(path, suffix, { function_name, settings }, settings.name)
     variants.register {
@@ -242,6 +270,7 @@ function M.kernel(word, given)
         summary = "a Python function",
         kind = "callable",
         features = features_of(callable),
+        options = callable.page_table and paged.schema or nil,
         like = callable.like,
         traits = traits_of(callable),
         run = function(problem, request)

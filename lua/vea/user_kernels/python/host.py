@@ -1,8 +1,8 @@
 """Runs a user's attention function for vea. link.lua is the other side.
 
 The server imports PyTorch once, and forks for each channel that vea hands it, so a function that has crashed
-or hung is replaced in milliseconds. A message is its length in 8 bytes, a JSON object, and the row-major
-bytes of each of its `tensors`.
+or hung is replaced in milliseconds. A message is a JSON object, and then the row-major bytes of each of its
+`tensors`. It needs nothing but PyTorch, since it runs in the user's own Python.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,11 +38,14 @@ DTYPES = {
     "f32": "float32",
     "f16": "float16",
     "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
     "i32": "int32",
     "u8": "uint8",
 }
-FLOAT_KEYWORDS = ("scale", "softcap")  # Lua writes a whole number as JSON's integer
+FLOAT_KEYWORDS = ("scale", "softmax_scale", "softcap")  # Lua writes a whole number as JSON's integer
 BAND_ROWS = 256  # of NaN after each of Q, K and V, so that a read past the end shows
+MOST_FILLED = 1 << 30  # wider gaps stay untouched, and so take no memory
+PAGE_TABLES = ("page_table", "block_table")
 FLUSH_BYTES = 256 << 20
 HEAD_START_CYCLES = 300_000
 LEAST_SAMPLES, MOST_SAMPLES = 5, 10_000
@@ -59,45 +63,29 @@ class Refusal(Exception):
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:
-    return memoryview(
-        (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(tensor.data_ptr())
-    )
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def fill(channel: socket.socket, memory: memoryview) -> None:
-    memory = memory.cast("B")
-    while memory:
-        count = channel.recv_into(memory)
-        if not count:
-            raise EOFError
-        memory = memory[count:]
-
-
-def receive(channel: socket.socket) -> Message:
-    size = bytearray(8)
-    fill(channel, memoryview(size))
-    text = bytearray(int.from_bytes(size, sys.byteorder))
-    fill(channel, memoryview(text))
-    message: Message = json.loads(text)
-    for entry in message.get("tensors", []):
+def receive(channel: Connection) -> Message:
+    message: Message = json.loads(channel.recv_bytes())
+    for entry in message["tensors"]:
         entry["values"] = torch.empty(
             entry["shape"], dtype=getattr(torch, DTYPES[entry["dtype"]]), device="cpu"
         )
-        fill(channel, memory_of(entry["values"]))
+        channel.recv_bytes_into(memory_of(entry["values"]))
     return message
 
 
-def send(channel: socket.socket, message: Message) -> None:
+def send(channel: Connection, message: Message) -> None:
     entries, payload = [], []
     for name, tensor in message.get("tensors", {}).items():
         known = [short for short, long in DTYPES.items() if tensor.dtype == getattr(torch, long)]
         entries.append({"name": name, "dtype": known[0] if known else "f32", "shape": list(tensor.shape)})
         payload.append((tensor if known else tensor.float()).resolve_neg().contiguous())
     text = json.dumps({**message, "tensors": entries}, ensure_ascii=False).replace("\\u0000", " ")
-    encoded = text.encode(errors="replace")
-    channel.sendall(len(encoded).to_bytes(8, sys.byteorder) + encoded)
+    channel.send_bytes(text.encode(errors="replace"))
     for tensor in payload:
-        channel.sendall(memory_of(tensor))
+        channel.send_bytes(memory_of(tensor))
 
 
 # ---- The user's function ----
@@ -151,21 +139,24 @@ def load(path: str, name: str) -> Function:
 
 
 def keywords_of(function: Function) -> list[str]:
-    """The keywords that it names, after q, k and v."""
+    """The keywords that it names, after q, k and v. A paged kernel gets those by keyword too."""
     if function is torch.nn.functional.scaled_dot_product_attention:  # has no signature
         return ["attn_mask", "is_causal", "scale", "enable_gqa"]
     try:
         signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
     except ValueError:
         return []
+    tables = [name for name in PAGE_TABLES if name in signature.parameters]
+    required = ["q", "k_cache", "v_cache", "cache_seqlens", tables[0]] if tables else ["q", "k", "v"]
+    descales = [name for name in ("k_descale", "v_descale") if name in signature.parameters]
     try:
-        positional = signature.bind(None, None, None).arguments
+        bound = signature.bind(**dict.fromkeys(required + descales)) if tables else signature.bind(*required)
     except TypeError as error:
-        raise Refusal("error", f"it cannot be called as f(q, k, v): {error}") from error
+        raise Refusal("error", f"it cannot be called as f({', '.join(required)}): {error}") from error
     return [
         name
         for name, parameter in signature.parameters.items()
-        if name not in positional
+        if (tables or name not in bound.arguments)
         and parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD)
     ]
 
@@ -195,7 +186,7 @@ class Session:
         self.last_out: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def place(self, entry: Message, device: str) -> torch.Tensor:
-        """Q, K or V with the caller's strides, and NaN in the gaps.
+        """A tensor with the caller's strides, and NaN in the gaps.
 
         Like a server's buffers, a tensor is used again while its form stays, which shows a stale cache.
         """
@@ -203,8 +194,9 @@ class Session:
         form = (values.shape, values.dtype, strides, entry["expanded"], device)
         if name not in self.placed or self.placed[name][0] != form:
             extent = sum((size - 1) * stride for size, stride in zip(values.shape, strides, strict=True)) + 1
-            band = BAND_ROWS * values.shape[3]
-            memory = torch.full([extent + band], math.nan, dtype=values.dtype, device=device)
+            memory = torch.empty(extent + BAND_ROWS * values.shape[-1], dtype=values.dtype, device=device)
+            if extent < MOST_FILLED:
+                memory.fill_(math.nan if values.is_floating_point() else 0)
             target = memory.as_strided(values.shape, strides)
             is_whole = list(target.shape) == entry["expanded"]
             self.placed[name] = form, target, target if is_whole else target.expand(entry["expanded"])
@@ -213,38 +205,37 @@ class Session:
         return view
 
     def arguments(self, request: Message) -> tuple[list[torch.Tensor], dict[str, Any]]:
-        device, entries = request["device"], request["tensors"]
+        device = request["device"]
+        if device != "cpu":
+            torch.cuda.set_device(device)
         keywords: dict[str, Any] = {
             name: tuple(v) if isinstance(v, list) else v for name, v in request["keywords"].items()
         }
         keywords |= {name: float(keywords[name]) for name in FLOAT_KEYWORDS if name in keywords}
         if "out_dtype" in keywords:
             keywords["out_dtype"] = getattr(torch, DTYPES[keywords["out_dtype"]])
-        for entry in entries[3:]:
-            values = entry["values"].to(device)
+        for entry in request["tensors"]:
+            values = self.place(entry, device) if "strides" in entry else entry["values"].to(device)
             keywords[entry["name"]] = values != 0 if entry["dtype"] == "u8" else values
         if "bias" in keywords:
             bias, seen = keywords.pop("bias"), keywords.get("attn_mask")
             keywords["attn_mask"] = bias if seen is None else torch.where(seen, bias, -math.inf)
-        if device != "cpu":
-            torch.cuda.set_device(device)
-        return [self.place(entry, device) for entry in entries[:3]], keywords
+        return [keywords.pop(name) for name in request["positional"]], keywords
 
     def call(self, request: Message) -> Message:
-        (q, k, v), keywords = self.arguments(request)
-        rows, channels = list(q.shape[:3]), v.shape[3]
+        inputs, keywords = self.arguments(request)
         last, self.last_out = self.last_out, None
         was_intact = last and same_bits(*last)  # it may be a view of an input, which has just changed
-        result = self.function(q, k, v, **keywords)
+        result = self.function(*inputs, **keywords)
         out, lse = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
-        out = checked(out, "`out`", [*rows, channels])
+        out = checked(out, "`out`", request["out_shape"])
         tensors = {"out": out.to("cpu", copy=True)}
         if lse is not None:
-            tensors["lse"] = checked(lse, "`lse`", rows).cpu()
+            tensors["lse"] = checked(lse, "`lse`", request["lse_shape"]).cpu()
         effects = []
         if request.get("watch"):
-            for entry in request["tensors"][:3]:
-                if not same_bits(self.placed[entry["name"]][1], entry["values"]):
+            for entry in request["tensors"]:
+                if "strides" in entry and not same_bits(self.placed[entry["name"]][1], entry["values"]):
                     effects.append(f"it changed its input {entry['name']}")
                     del self.placed[entry["name"]]
             if last and was_intact and not same_bits(*last):
@@ -291,14 +282,16 @@ def failure(error: BaseException) -> Message:
     return {"verdict": "raised", "message": f"it raised {describe(error)}"}
 
 
-def work(channel: socket.socket, function: Function | None) -> None:
+def work(channel: Connection, function: Function | None) -> None:
     """Answers until vea closes the channel. The first message names the function, unless it is given."""
-    with contextlib.suppress(EOFError, ConnectionError), torch.no_grad():
+    with contextlib.suppress(EOFError, OSError), torch.no_grad():
         while True:
             request = receive(channel)
             reply: Message
             try:
                 if request["do"] == "open":
+                    if not torch.cuda.device_count():
+                        os.environ.setdefault("TRITON_INTERPRET", "1")
                     session = Session(function or load(os.fsdecode(bytes(request["path"])), request["name"]))
                     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
                     reply = {"keywords": keywords_of(session.function), "gpus": gpus}
@@ -327,7 +320,7 @@ def forked(action: Callable[[], None]) -> int:
     return pid
 
 
-def supervise(channel: socket.socket, function: Function | None) -> None:
+def supervise(channel: Connection, function: Function | None) -> None:
     """Tells vea how the worker ended, or kills the worker and all that it started when vea hangs up."""
 
     def worker() -> None:
@@ -365,7 +358,7 @@ def serve(server: socket.socket, function: Function | None = None, *, fork: bool
 
     while descriptors := socket.recv_fds(server, 1, 1)[1]:
         os.set_inheritable(descriptors[0], False)
-        with socket.socket(fileno=descriptors[0]) as channel:
+        with Connection(descriptors[0]) as channel:
             if missing:
                 send(channel, {"verdict": "error", "message": missing})
             elif fork:

@@ -2,6 +2,7 @@
 
 local create = require "vea.tensors.create"
 local fields = require "vea.attention.fields"
+local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local problems = require "vea.attention.problem"
@@ -118,7 +119,7 @@ local function operand(problem, name, dtype)
     return { name = name, values = values:to(dtype), strides = strides, expanded = whole.shape }
 end
 
---- The `tensors` and `keywords` of a request to host.py.
+--- The arguments of a call, as a request to host.py.
 ---@param problem vea.Problem
 ---@param dtype string of Q, K, V and the bias
 ---@param needed table<string, any>
@@ -126,7 +127,7 @@ end
 function M.request(problem, dtype, needed)
     local entries =
         { operand(problem, "q", dtype), operand(problem, "k", dtype), operand(problem, "v", dtype) }
-    local values, plain = options.merge(needed), require("vea.base.json").object()
+    local values, plain = options.merge(needed), json.object()
     values.attn_mask = folds_causal(problem) and folded_mask(problem) or problem.mask
     values.bias = problem.bias and problem.bias:to(dtype)
     for name, value in pairs(values) do
@@ -136,7 +137,9 @@ function M.request(problem, dtype, needed)
             plain[name] = value
         end
     end
-    return { tensors = entries, keywords = plain }
+    local sizes = problem.sizes
+    local out_shape = { sizes.batch, sizes.heads, sizes.q_len, sizes.v_dim }
+    return { tensors = entries, keywords = plain, positional = { "q", "k", "v" }, out_shape = out_shape }
 end
 
 return M

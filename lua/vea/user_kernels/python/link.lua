@@ -1,26 +1,13 @@
 --- A channel to a Python process that holds one user's function. host.py is the other side.
 
+local channels = require "vea.user_kernels.channel"
 local core = require "vea.base.core"
-local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
-local json = require "vea.base.json"
-local options = require "vea.base.options"
 local process = require "vea.base.process"
 local resources = require "vea.base.resources"
-local tensors = require "vea.tensors.tensor"
-
-local C = core.C
-
----@class vea.PythonLink
----@field channel? integer nil once it is closed
----@field is_busy? boolean an interrupt has left it in the middle of a message
-local Link = {}
-Link.__index = Link
 
 local M = {}
-
-local LONGEST_HEADER = 2 ^ 24
 
 --- The channel to the server.
 ---@type integer?
@@ -55,95 +42,29 @@ local function start_server()
     if not (found and found.mode == "file" and found.permissions:find("x") or process.find(python)) then
         errors.raise("cannot find the program %s: set VEA_PYTHON to a Python that has PyTorch", python)
     end
-    local words = { python, "-c", M.host_source() }
-    local fields = { words = ffi.new("const char *[4]", words), settings = ffi.new("const char *[1]") }
-    fields.words[#words] = nil
-    local channel = ffi.new("int32_t[1]")
-    core.call("vea_start_server", ffi.new("vea_child", fields), channel)
-    return channel[0]
+    return (channels.start { python, "-c", M.host_source() })
 end
 
---- A link to a new process.
----@return vea.PythonLink
+--- A channel to a new process, which ends when that is closed.
+---@return vea.Channel
 function M.open()
     server = server or start_server()
-    local channel = ffi.new("int32_t[1]")
-    core.call("vea_channel_open", server, channel)
-    return setmetatable({ channel = channel[0] }, Link)
+    local descriptor = ffi.new("int32_t[1]")
+    core.call("vea_channel_open", server, descriptor)
+    return channels.new(descriptor[0])
 end
 
---- Ends the process.
-function Link:close()
-    if self.channel then
-        C.vea_channel_close(self.channel)
-        self.channel = nil
-    end
-end
-
----@param tensor vea.Tensor contiguous, on the CPU
----@return any data, integer bytes
-local function memory_of(tensor)
-    local struct = tensors.struct(tensor)
-    return struct.data, tensor:numel() * C.vea_dtype_size(struct.dtype)
-end
-
----@param move fun(sends: boolean, data: any, bytes: integer): boolean
+--- The reply to a request. One with a `verdict` is a failure; a "fault" or a "hang" closes the channel.
+---@param channel vea.Channel
 ---@param request table<string, any>
-local function send(move, request)
-    local entries, payload = {}, {}
-    for index, entry in ipairs(request.tensors or {}) do
-        payload[index] = entry.values:to("cpu"):contiguous()
-        entries[index] = options.merge(entry, { dtype = entry.values.dtype, shape = entry.values.shape })
-        entries[index].values = nil
-    end
-    local header = json.encode(options.merge(request, { tensors = entries }))
-    local ok = move(true, ffi.new("uint64_t[1]", #header), 8)
-        and move(true, ffi.cast("char *", header), #header)
-    for _, values in ipairs(payload) do
-        ok = ok and move(true, memory_of(values))
-    end
-end
-
----@param move fun(sends: boolean, data: any, bytes: integer): boolean
----@return table<string, any>?
-local function receive(move)
-    local size = ffi.new("uint64_t[1]")
-    local bytes = move(false, size, 8) and size[0] <= LONGEST_HEADER and tonumber(size[0]) --[[@as integer]]
-    local header = bytes and ffi.new("char[?]", bytes)
-    local reply = header and move(false, header, bytes) and json.decode(ffi.string(header, bytes))
-    for _, entry in ipairs(reply and reply.tensors or {}) do
-        reply[entry.name] = create.zeros(entry.shape, { dtype = entry.dtype })
-        if not move(false, memory_of(reply[entry.name])) then
-            return nil
-        end
-    end
-    return reply or nil
-end
-
---- Sends a request, whose `tensors` each have a `name` and `values`, and gives the reply, with its tensors by
---- name. A reply with a `verdict` is a failure; after a "fault" or a "hang" the link is closed.
----@param request table<string, any>
----@param timeout? number seconds
+---@param timeout number seconds
 ---@return table<string, any>
-function Link:ask(request, timeout)
-    local transfer, is_late = ffi.new("vea_transfer[1]"), false
-    local function move(sends, data, bytes)
-        core.call("vea_channel_move", self.channel, sends, data, bytes, timeout or 0, transfer)
-        is_late = is_late or transfer[0] == C.VEA_TIMED_OUT
-        return transfer[0] == C.VEA_MOVED
-    end
-    self.is_busy = true
-    send(move, request) -- if that fails, the reply says why
-    local reply = not is_late and receive(move)
-    self.is_busy = false
-    reply = reply
-        or is_late and {
-            verdict = "hang",
-            message = ("it did not finish within the timeout of %d s"):format(timeout),
-        }
+function M.ask(channel, request, timeout)
+    local reply = channel:ask(request, timeout)
+        or channel.is_late and channels.hang(timeout)
         or { verdict = "fault", message = ("%s ended without an answer"):format(M.python()) }
     if reply.verdict == "fault" or reply.verdict == "hang" then
-        self:close()
+        channel:close()
     end
     return reply
 end

@@ -1,13 +1,19 @@
---- The values and strides of the judge's problems. Each kind of values makes some bugs large, and keeps the
+--- The values and strides of the cases' problems. Each kind of values makes some bugs large, and keeps the
 --- logits' spread near 1, where every arithmetic has its usual error.
 
 local create = require "vea.tensors.create"
 local fields = require "vea.attention.fields"
+local lookups = require "vea.check.lookups"
 local seen_keys = require("vea.user_kernels.seen").keys
 local shapes = require "vea.check.shapes"
 
 --- Q, K and V as [batch, head, row, channel], and the `size` that V has about, which broadcasts to it.
 ---@alias vea.SampleTensors table<string, vea.Tensor>
+
+---@class vea.Sample
+---@field problem vea.Problem
+---@field size vea.Tensor what V is about
+---@field lookups? vea.Lookup[]
 
 local M = {}
 
@@ -183,17 +189,34 @@ local STRIDES = {
     end,
 }
 
---- The problem of a shape in a dtype, and the size of its V, by head.
+--- Gives every sequence the first one's keys, in the pages that all of them fill.
+---@param t vea.SampleTensors
+---@param shape vea.Shape
+local function share_pages(t, shape)
+    local shortest = math.min(unpack(shape.kv_lens or { shape.kv_len }))
+    for _, name in ipairs(shortest >= shape.page_size and { "k", "v" } or {}) do
+        local pages = t[name]:slice(2, 0, shortest - shortest % shape.page_size)
+        pages:copy(pages:slice(0, 0, 1):clone():expand(pages.shape))
+    end
+end
+
+--- The problem of a shape in a dtype.
 ---@param shape vea.Shape
 ---@param dtype string
----@return vea.Problem problem, vea.Tensor size
+---@return vea.Sample
 function M.of(shape, dtype)
     local problem, t = shapes.problem(shape, dtype), { size = create.tensor(1) }
     for _, name in ipairs { "q", "k", "v" } do
         t[name] = fields.by_head(problem[name], problem.layout)
     end
-    if shape.values then
+    local planted
+    if shape.values == "lookups" then
+        planted = lookups.plant(t, problem.sizes, seen_keys(problem, 0):bytes(), shape.needle)
+    elseif shape.values then
         VALUES[shape.values](t, problem)
+    end
+    if shape.shared then
+        share_pages(t, shape)
     end
     t.q = shape.scale and t.q * shapes.q_factor(shape) or t.q
     local changes = {}
@@ -203,7 +226,7 @@ function M.of(shape, dtype)
                 and fields.by_head(STRIDES[shape.strides](tensor:contiguous(), name), shape.layout)
             or fields.by_head(tensor, shape.layout):contiguous()
     end
-    return problem:with(changes), t.size
+    return { problem = problem:with(changes), size = t.size, lookups = planted }
 end
 
 return M

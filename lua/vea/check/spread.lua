@@ -4,6 +4,9 @@
 --- output itself. In that unit, rounding has about one size in every head, row and channel, whatever the
 --- shape and the mask; a bug stands out somewhere.
 
+local causes = require "vea.check.causes"
+local compare = require("vea.compare.metrics").compare
+local create = require "vea.tensors.create"
 local fields = require "vea.attention.fields"
 local search = require "vea.compare.search"
 
@@ -15,13 +18,10 @@ local search = require "vea.compare.search"
 ---@field blind integer[][] `{ batch, head, from, to }`: the rows that see no key, which are not judged
 ---@field keys integer
 
---- How an error compares with rounding.
----@class vea.Excess
----@field severity number the error over what rounding explains, where that is largest: above 1 is wrong
----@field message? string of the first wrong head
----@field heads? boolean[] which are wrong, counted through the batch
-
 local M = {}
+
+--- By bits: the most error on N(0, 1) values.
+M.bounds = { [2] = 1.6, [3] = 0.8, [4] = 0.4, [8] = 0.1, [16] = 0.02 }
 
 local RUN_ROWS, WORST_ELEMENT, LSE_LEVELS, LSE_ROUNDING = 16, 8, 4, 2 ^ -8
 local MOST_SEVERE = 10
@@ -53,11 +53,11 @@ end
 
 --- The truth of a problem. Attention with every logit doubled gives the sums of p^2.
 ---@param problem vea.Problem
----@param size vea.Tensor what V is about, as [batch, head, key, channel] or broadcast to that
+---@param size? vea.Tensor what V is about, as [batch, head, key, channel] or broadcast to that; 1 by default
 ---@return vea.Truth
 function M.truth(problem, size)
     local layout, exact = problem.layout, problem:exact { device = "cpu" }
-    local squares = (size * size):expand(fields.by_head(problem.v, layout).shape)
+    local squares = (size and size * size or create.tensor(1)):expand(fields.by_head(problem.v, layout).shape)
     local doubled = { v = fields.by_head(squares, layout), scale = 2 * problem.scale }
     for _, name in ipairs { "softcap", "bias", "sinks" } do
         doubled[name] = problem[name] and problem[name] * 2
@@ -100,11 +100,31 @@ function M.has_blind_nans(truth, out)
     return value ~= value
 end
 
---- The root mean square of the worst head.
+--- The outcome unless each row that sees no key has zeros, and the `lse` of FP64.
+---@param truth vea.Truth
+---@param out vea.Tensor
+---@param lse vea.Tensor
+---@return vea.CheckOutcome?
+function M.seeing_blind(truth, out, lse)
+    for _, run in ipairs(truth.blind) do
+        local function part(tensor)
+            return tensor:select(0, run[1]):select(0, run[2]):slice(0, run[3], run[4])
+        end
+        if part(out):abs():max() ~= 0 or compare(part(lse), part(truth.lse)).max_abs > LSE_ROUNDING then
+            local place = search.describe { batch = run[1], head = run[2], row = run[3] }
+            return {
+                verdict = "wrong",
+                message = ("from %s on, rows see no key, and have a result"):format(place),
+            }
+        end
+    end
+end
+
+--- The root mean square.
 ---@param errors vea.Tensor
 ---@return number
-function M.worst_head(errors)
-    return math.sqrt((errors * errors):mean(3):mean(2):max())
+function M.size(errors)
+    return math.sqrt((errors * errors):mean())
 end
 
 --- The places of the mean squares that are over a limit, from 0, and the largest root.
@@ -194,13 +214,29 @@ local function excess_of_head(errors, level, keys)
     return math.min(severity, MOST_SEVERE), message
 end
 
---- What stands out above the level of rounding.
+--- Whether nearly all of the error lies in an eighth of the channels.
+---@param errors vea.Tensor
+---@return boolean
+local function is_in_few_channels(errors)
+    local squares = (errors * errors):reshape({ -1, errors.shape[4] }):sum(0)
+    local sorted, few = squares:totable(), 0
+    if #sorted < 16 or search.nonfinite(squares) > 0 then
+        return false
+    end
+    table.sort(sorted)
+    for place = #sorted - math.floor(#sorted / 8) + 1, #sorted do
+        few = few + sorted[place]
+    end
+    return few > 0.8 * squares:sum()
+end
+
+--- The outcome if something stands out above the level of rounding.
 ---@param truth vea.Truth
 ---@param errors vea.Tensor
 ---@param level number
----@return vea.Excess
+---@return vea.CheckOutcome?
 function M.excess(truth, errors, level)
-    local found, batches, heads = { severity = 0, heads = {} }, errors.shape[1], errors.shape[2]
+    local found, batches, heads = { verdict = "wrong", severity = 0, heads = {} }, unpack(errors.shape)
     for batch = 0, batches - 1 do
         for head = 0, heads - 1 do
             local severity, message =
@@ -211,14 +247,15 @@ function M.excess(truth, errors, level)
             found.heads[#found.heads + 1] = message ~= nil
         end
     end
-    return found
+    found.clue = found.message and is_in_few_channels(errors) and causes.channels or nil
+    return found.message and found
 end
 
 --- The same for `lse`; nil if it is right.
 ---@param truth vea.Truth
 ---@param lse vea.Tensor
 ---@param level number
----@return vea.Excess?
+---@return vea.CheckOutcome?
 function M.lse_excess(truth, lse, level)
     local got, want = blanked(truth, lse:to("f64"):clone(), 0), blanked(truth, truth.lse:clone(), 0)
     local ratios = (got - want):abs() / (want:abs() * LSE_ROUNDING + LSE_LEVELS * level)
@@ -229,20 +266,21 @@ function M.lse_excess(truth, lse, level)
     local place = search.describe { batch = at[1], head = at[2], row = at[3] }
     local message = "at %s, `lse` is %.4g, and must be %.4g (the natural logarithm of the sum of exp(logit))"
     return {
+        verdict = "wrong",
+        cause = "a wrong `lse`, though the output is right",
         message = message:format(place, got:get(unpack(at)), want:get(unpack(at))),
         severity = worst < MOST_SEVERE and worst or MOST_SEVERE,
     }
 end
 
---- How much of `direction` the errors hold, and the share of their energy that this explains.
+--- How much of `direction` the errors hold.
 ---@param truth vea.Truth
 ---@param errors vea.Tensor
 ---@param direction vea.Tensor a change of the output
----@return number amount, number share
+---@return number
 function M.along(truth, errors, direction)
     local scaled = blanked(truth, direction / truth.unit, 0)
-    local product, energy = (errors * scaled):sum(), (scaled * scaled):sum()
-    return product / energy, product ^ 2 / energy / (errors * errors):sum()
+    return (errors * scaled):sum() / (scaled * scaled):sum()
 end
 
 return M
