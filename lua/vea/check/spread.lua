@@ -165,7 +165,9 @@ local function parts_of(errors, level, keys)
     end
     count = math.max(count, 1)
     local channels = (squares:sum(0) / count):totable()
-    local row_limit, run_limit = level * row_margin(1), level * row_margin(RUN_ROWS)
+    -- Where logits are off by a nat, a key's weight now and then grows many times over.
+    local rare = level * math.max(level, 1)
+    local row_limit, run_limit = rare * row_margin(1), level * row_margin(RUN_ROWS)
     local channel_limit = level * channel_margin(math.min(count, keys))
     local bad_rows, worst_row = over(rows, row_limit)
     local bad_runs, worst_run = over(runs, run_limit)
@@ -182,7 +184,7 @@ local function parts_of(errors, level, keys)
         {
             ("row %d, channel %d is"):format(unpack(at)),
             math.abs(errors:get(unpack(at))),
-            WORST_ELEMENT * level,
+            WORST_ELEMENT * rare,
         },
     }
     -- Rows or channels are named first where the others are sound.
