@@ -102,6 +102,14 @@ describe('the variant "decode"', function()
         assert.equal("reference pipelined hopper hopper_qk16\tnil\n", result.stdout, result.stderr)
     end)
 
+    support.on_both(it, "passes vea check, at the bits that it is held to #large", function(device)
+        needs.plain_build()
+        local groups = { "precision", "masks", "padding", "relations" }
+        local check = vea.check("decode", { bits = 4, device = device, groups = groups, save = false })
+        assert.is_true(check.ok, tostring(check))
+        assert.near(0.14, tonumber(tostring(check):match("values is ([%d.]+), of")), 0.03)
+    end)
+
     it("is judged by a report, which advises more bits where they are needed", function()
         local path = scratch.folder() .. "/qkv.safetensors"
         local problem = problem_with { heads = 1, kv_heads = 1, q_len = 64, kv_len = 700 }

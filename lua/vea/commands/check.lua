@@ -11,7 +11,7 @@ function M.configure(parser)
     parser:argument("variant", "Variants, FILE.cu or FILE.py[:NAME]."):args("+")
     parser:option("--model", "The variant whose CPU model gives the right bits, or `none`. Default: its own.")
     parser
-        :option("--bits", "The precision that a kernel with no model is held to. Default: 8.")
+        :option("--bits", "What a kernel with no model is held to, or the bits of `decode`. Default: 8.")
         :choices { "2", "3", "4", "8", "16" }
     parser
         :option("--dtype", "What a Python function is fed; e4m3 is for a paged cache. Default: bf16.")

@@ -106,13 +106,14 @@ end
 ---@param name string
 ---@param device string
 ---@param timeout integer
+---@param bits? integer for a variant with that option
 ---@return vea.BlackBox
-function M.of(name, device, timeout)
+function M.of(name, device, timeout, bits)
     if callables.registered[name] then
         return of_callable(callables.registered[name], device, timeout)
     end
     local box = { dtype = "bf16", takes = options.merge(variants.find(name).features, crossing.always) }
-    local settings = { variant = name, device = device }
+    local settings = { variant = name, device = device, bits = variants.find(name).options.bits and bits }
     function box.fed(problem)
         return problem:with { q = problem.q:to("bf16"), k = problem.k:to("bf16"), v = problem.v:to("bf16") }
     end

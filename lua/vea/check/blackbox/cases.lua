@@ -72,7 +72,10 @@ local function add_values(add, bits)
 end
 
 ---@param add vea.AddCase
-local function add_calls(add)
+---@param fit vea.Fit
+local function add_calls(add, fit)
+    -- Under a causal mask, only the last query sees the keys in any order.
+    local any_order = { kv_len = 290, values = "rising", q_len = fit.causal and 1 or nil }
     local both = { batch = 2, heads = 2, kv_heads = 2, q_len = 40 }
     add("strides", options.merge(both, { layout = "bnhd" }))
     for _, strides in ipairs { "fused", "cache", "mixed", "transposed" } do
@@ -84,10 +87,10 @@ local function add_calls(add)
         { "hidden keys changed", { causal = "top_left", values = "needles" } },
         { "hidden keys changed", options.merge(both, { mask = "left" }) },
         { "hidden keys changed", options.merge(both, { kv_lens = { 65, 127 } }) },
-        { "keys permuted", { kv_len = 290, values = "rising" } },
+        { "keys permuted", any_order },
         { "V doubled", { values = "offset" } },
         { "Q and K traded", {} },
-        { "halves merged", { kv_len = 290, values = "rising" } },
+        { "halves merged", any_order },
     } do
         add("relations", case[2], { relation = case[1] })
     end
@@ -109,7 +112,7 @@ function M.list(job)
     add_lookups(add)
     cases.add_edges(add, crossing.by_feature)
     add_values(add, job.bits)
-    add_calls(add)
+    add_calls(add, fit)
     local draw = crossing.drawer(job.seed)
     for _ = 1, CROSSED_CASES do
         local head_dim = draw { fit.head_dim, fit.head_dim, 64, 128, draw { 16, 32, 40, 72, 96, 160, 256 } }

@@ -94,7 +94,7 @@ end
 ---@param job vea.CheckJob
 ---@return vea.BlackBoxTrial, vea.CheckCase[]
 function M.prepare(job)
-    local box, like = boxes.of(job.variant, job.device, job.timeout), job.like
+    local box, like = boxes.of(job.variant, job.device, job.timeout, job.bits), job.like
     local like_box = like and boxes.of(like, variants.find(like).handle and "cpu" or "auto", job.timeout)
     job.fit = fit_of(job, box)
     local list = box.is_paged and paged_cases.list(job) or cases.with_hard_cases(blackbox_cases.list(job))
