@@ -35,6 +35,7 @@ includedirs { "core", "kernels" }
 defines { "_GNU_SOURCE" }
 buildoptions {
     "-std=gnu11 -O3 -fopenmp -fPIC -fno-semantic-interposition",
+    "-g1", -- lines for backtraces and profiles, without the time that it takes to track variables
     "-ffp-contract=off -fno-math-errno -fno-trapping-math", -- the models state every rounding themselves
     "-Wall -Wextra -Wshadow -Wno-psabi -Werror=implicit-function-declaration",
     "-ffile-prefix-map=" .. root_from_build .. "/=",
@@ -42,6 +43,8 @@ buildoptions {
 if _OPTIONS.sanitize then
     local sanitizers = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     buildoptions { sanitizers, "-O2 -fno-omit-frame-pointer" }
+    -- ASan reports the bad accesses that these would, and they slow the vector loops by a quarter.
+    buildoptions { "-fno-sanitize=null,pointer-overflow,object-size" }
     linkoptions { sanitizers }
 end
 

@@ -8,9 +8,8 @@
 // NOLINTBEGIN(misc-unused-parameters,readability-non-const-parameter)
 
 static vea_status no_cuda(void) {
-    return vea_fail(VEA_DEVICE_ERROR,
-                    "no GPU: this build has the CPU models only. With nvcc 12.8 or later, ./vea builds the "
-                    "kernels on a machine that has a GPU, and VEA_GPUS=all ./vea anywhere");
+    return vea_fail(VEA_DEVICE_ERROR, "no GPU: this build has no kernels (with nvcc 12.8 or later, ./vea "
+                                      "adds them where it finds a GPU, or under VEA_GPUS=all)");
 }
 
 const char *vea_built_gpus(void) {
