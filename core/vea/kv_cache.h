@@ -28,6 +28,18 @@ typedef struct vea_kv_cache {
     void *ledger;
 } vea_kv_cache;
 
+/* How bits are chosen by measurement: a layer takes the first widths, of K and of V, at which its last
+ * queries are within the bound in every head, as rel-L1 against a cache of 16 bits. */
+enum { VEA_KV_WIDTHS = 5 };
+
+typedef struct vea_kv_auto_rule {
+    int32_t widths[VEA_KV_WIDTHS][2];
+    int32_t queries;
+    double bound;
+} vea_kv_auto_rule;
+
+const vea_kv_auto_rule *vea_kv_auto(void);
+
 /* The bytes of one page and of one copy, with all their KV heads. */
 typedef struct vea_kv_sizes {
     size_t k_page, v_page, k_copy, v_copy;

@@ -2,6 +2,7 @@
 
 import importlib
 from contextlib import suppress
+from typing import Any
 
 import wrapt
 
@@ -38,6 +39,12 @@ __all__ = [
     "swap",
     "variants",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Cache":  # it needs Transformers, which takes seconds to import
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".integrations.generation.cache", __name__).Cache
 
 
 def _offer_to_transformers(_modeling_utils: object) -> None:

@@ -110,3 +110,9 @@ def test_overhead_py_runs_each_workload(run):
 def test_the_decoding_benchmark_checks_and_times_each_width(run):
     printed = run("decode.py", "--dry-run", "--seconds", "0.001")
     assert all(printed.count(f"vea, {bits} bits") == 2 for bits in (4, 8, 16))
+
+
+def test_generation_py_runs_each_part(run):
+    pytest.importorskip("transformers")
+    text = run("generation.py", "--dry-run")
+    assert text.count("vea, 4 bits") == 3 and text.count("x the stock cache's time") == 6

@@ -102,3 +102,18 @@ def test_compare_caches_reads_each_recipe_as_a_cache_and_draws_a_chart(run, fold
     assert "kivi2" in (folder / "chart.svg").read_text()
     run(*arguments, "--plot", folder / "config.json", status=2)
     run(*arguments, "--recipe", "kivi3", status=2)
+
+
+def test_perplexity_py_decodes_from_a_cache_after_a_prompt(run, folder):
+    flags = "--model", folder, "--tokens", "400", "--prompt", "390"
+    text = run(
+        "perplexity.py", *flags, "--variant", "hopper", "--cache", "16", "--cache", "4", "--cache", "auto"
+    )
+    rows = {line[:12].strip(): line[12:].split() for line in text.splitlines()}
+    assert "9 predicted tokens" in text and rows["hopper"][-2:] == ["20,", "0"]
+    assert float(rows["cache 16,16"][3]) == 0 < float(rows["cache 4,4"][3])
+    assert float(rows["cache auto"][3]) <= float(rows["cache 4,4"][3]) and text.count("K bits") == 3
+    run("perplexity.py", "--cache", "5", status=2)
+    run("perplexity.py", "--cache", "4", "--skip", "0", status=2)
+    too_long = "vea-perplexity: a prompt of 400 leaves too few of the 400 tokens to predict"
+    run("perplexity.py", *flags[:4], "--prompt", "400", status=too_long)

@@ -4,10 +4,14 @@ On the CPU the variants' models compute it, with the bits that the GPU would giv
 """
 
 import argparse
+import inspect
 import json
 import math
+import re
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +23,8 @@ import vea_torch
 from . import language_model
 
 ROWS_AT_ONCE = 256  # all of a long text's probabilities would take gigabytes
+CACHE_HELP = "decode from a vea_torch.Cache: auto, 4, 8, 16 or a pair such as 8,4; may repeat"
+PROMPT_HELP = "read N tokens at once, and score the rest one by one (with --cache, half of them)"
 
 
 def logits_of(model: Any, tokens: Tensor) -> Tensor:
@@ -26,6 +32,16 @@ def logits_of(model: Any, tokens: Tensor) -> Tensor:
     with torch.no_grad():
         logits: Tensor = model(tokens, use_cache=False).logits[0, :-1]
     return logits
+
+
+def decoded_logits(model: Any, tokens: Tensor, prompt: int, cache: Any) -> Tensor:
+    """As `logits_of`, from the first token after the prompt on, with each token read alone."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    with torch.no_grad():
+        model(tokens[:, :prompt], **{name: cache})
+        return torch.cat(
+            [model(token, **{name: cache}).logits[0] for token in torch.split(tokens[:, prompt:-1], 1, 1)]
+        )
 
 
 def per_token(logits: Tensor, unchanged: Tensor, tokens: Tensor) -> Tensor:
@@ -51,8 +67,14 @@ def setting(text: str) -> dict[str, Any]:
     return {"variant": variant, "quantizer": vea_torch.Quantizer(**chosen)}
 
 
+def cache_bits(text: str) -> str | tuple[int, int]:
+    if not re.fullmatch(r"auto|(4|8|16)(,(4|8|16))?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, 4, 8, 16 or a pair such as 8,4")
+    return text if text == "auto" else (int(text.split(",")[0]), int(text.split(",")[-1]))
+
+
 def settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    names = args.variant or ([] if args.plan or args.recipe else vea_torch.variants())
+    names = args.variant or ([] if args.plan or args.recipe or args.cache else vea_torch.variants())
     rows = {name: setting(name) for name in names}
     rows |= {path.name: {"plan": path} for path in args.plan}
     for index, text in enumerate(args.recipe, 1):
@@ -65,7 +87,27 @@ def settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return rows
 
 
-def main() -> None:
+def under_swap(model: Any, tokens: Tensor, prompt: int, **arguments: Any) -> tuple[Tensor, str]:
+    """The logits, and the counts of calls."""
+    import transformers
+
+    with vea_torch.swap(**arguments) as report:
+        if prompt:
+            logits = decoded_logits(model, tokens, prompt, transformers.DynamicCache(config=model.config))
+        else:
+            logits = logits_of(model, tokens)
+    return logits, f"{report.to_vea}, {report.to_pytorch}"
+
+
+def from_a_cache(model: Any, tokens: Tensor, prompt: int, bits: str | tuple[int, int]) -> tuple[Tensor, str]:
+    """The logits, and the table of the cache's layers."""
+    model.set_attn_implementation("vea")
+    cache = vea_torch.Cache(model.config, bits)
+    return decoded_logits(model, tokens, prompt, cache), f"\n\n{cache}\n"
+
+
+def parse_arguments() -> tuple[argparse.Namespace, dict[str, Callable[..., tuple[Tensor, str]]]]:
+    """The flags, and the function that gives each row of the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     language_model.add_arguments(parser, tokens=4097, dtype="float32")
     add = parser.add_argument
@@ -73,28 +115,49 @@ def main() -> None:
     add("--plan", action="append", type=Path, default=[], help="a file from vea report --plan; may repeat")
     add("--recipe", action="append", default=[], help='a ready recipe, or fields such as {"q": "nvfp4"}')
     add("--skip", nargs="+", default=[], help="layers to leave to PyTorch, by number or path")
+    add("--cache", action="append", type=cache_bits, default=[], metavar="BITS", help=CACHE_HELP)
+    add("--prompt", type=language_model.positive, metavar="N", help=PROMPT_HELP)
     args = parser.parse_args()
     skip = [int(name) if name.isdecimal() else name for name in args.skip]
+    if skip and args.cache:
+        parser.error("--skip does not go with --cache, which serves every layer")
     try:
-        rows = settings(args)
+        rows = {
+            name: partial(under_swap, **arguments, skip=skip) for name, arguments in settings(args).items()
+        }
     except (OSError, TypeError, ValueError) as cause:
         parser.error(str(cause))
-    model, tokens = language_model.load(args, with_head=True)
+    for bits in args.cache:
+        rows["cache auto" if bits == "auto" else f"cache {bits[0]},{bits[1]}"] = partial(
+            from_a_cache, bits=bits
+        )
+    return args, dict(rows)
 
-    unchanged, width = logits_of(model, tokens), max(12, *(len(name) + 1 for name in rows))
-    unchanged_loss = per_token(unchanged, unchanged, tokens)[0]
-    print(f"{args.model}, {len(unchanged)} predicted tokens of {args.text.name}\n")
+
+def main() -> None:
+    args, rows = parse_arguments()
+    model, tokens = language_model.load(args, with_head=True)
+    prompt = args.prompt or (tokens.size(1) // 2 if args.cache else 0)
+    if (prompt or args.cache) and prompt > tokens.size(1) - 3:
+        sys.exit(
+            f"vea-perplexity: a prompt of {prompt} leaves too few of the {tokens.size(1)} tokens to predict"
+        )
+
+    unchanged, width = logits_of(model, tokens)[prompt:], max(12, *(len(name) + 1 for name in rows))
+    unchanged_loss = per_token(unchanged, unchanged, tokens[:, prompt:])[0]
+    after = f", after a prompt of {prompt}" if prompt else ""
+    print(f"{args.model}, {len(unchanged)} predicted tokens of {args.text.name}{after}\n")
     titles = f"{'perplexity':>11}{'change':>9}{'std. error':>12}{'KL':>10}{'same top':>10}"
     print(f"{'attention':<{width}}{titles}  calls to vea, to PyTorch")
     print(f"{'unchanged':<{width}}{math.exp(unchanged_loss.mean()):>11.4f}", flush=True)
-    for name, arguments in rows.items():
+    for name, run in rows.items():
         try:
-            with vea_torch.swap(**arguments, skip=skip) as report:
-                loss, divergence, agrees = per_token(logits_of(model, tokens), unchanged, tokens)
-        except ValueError as cause:
+            logits, remark = run(model, tokens, prompt)
+        except (ValueError, vea_torch.UnsupportedError) as cause:
             sys.exit(f"vea-perplexity: {cause}")
+        loss, divergence, agrees = per_token(logits, unchanged, tokens[:, prompt:])
         added = loss - unchanged_loss
         change, error = math.expm1(added.mean()), float(added.std()) / math.sqrt(len(added))
         figures = f"{math.exp(loss.mean()):>11.4f}{change:>+9.2%}{error:>12.2%}"
         figures += f"{divergence.mean():>10.5f}{agrees.mean():>10.1%}"
-        print(f"{name:<{width}}{figures}  {report.to_vea}, {report.to_pytorch}", flush=True)
+        print(f"{name:<{width}}{figures}  {remark}", flush=True)

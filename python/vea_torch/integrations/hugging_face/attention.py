@@ -8,6 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ...dispatch import auto
 from ...dispatch.functional import attend
+from ...errors import UnsupportedError
 from ...interception import compiled, handlers
 from ...problem.keywords import NO_KEYWORDS, Keywords
 from ...problem.sdpa import Call
@@ -97,6 +98,12 @@ def attention(
     if is_causal is None:  # it counts only for a model that makes no mask
         is_causal = bool(getattr(module, "is_causal", False))
     call = Call(query, key, value, attention_mask, dropout, is_causal, scaling, enable_gqa=True)
+    if tag := getattr(key, "vea_cache", None):  # which vea_torch.Cache puts on the keys that it is given
+        layer, cached_value = tag
+        if value is not cached_value or position_bias is not None or dropout > 0:
+            raise UnsupportedError("vea_torch.Cache takes no position bias, no dropout and no changed V")
+        if (out := layer.attend(call, softcap, s_aux, request)) is not None:
+            return out.transpose(1, 2).contiguous(), None
     description, is_offered = _unread(attention_mask, query, key), handlers.is_on()
 
     may_leave = request.variant == auto.NAME and not is_offered and softcap is None and s_aux is None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import eager_mask, prepare_padding_mask, sdpa_mask
+from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
 
@@ -22,6 +22,13 @@ class Band(NamedTuple):
     keys: int | Tensor  # that the cache has filled
 
 
+def _additive(asked: dict[str, Any]) -> Tensor:
+    """Transformers' eager_mask, which a CUDA graph cannot capture in every version."""
+    is_seen: Any = sdpa_mask(**asked, allow_is_causal_skip=False)
+    dtype = asked.get("dtype", torch.float32)
+    return torch.zeros_like(is_seen, dtype=dtype).masked_fill_(~is_seen, torch.finfo(dtype).min)
+
+
 class Description:
     """The arguments of Transformers' mask functions, and the forms of the mask that they describe."""
 
@@ -29,9 +36,18 @@ class Description:
         self.asked = asked
         # Transformers allows a skip only where it has laid nothing over the causal mask or the window.
         self.is_causal, self.is_bidirectional = is_causal, is_bidirectional
+        self.padding = self._to_padding()
         self.band = self._to_band()
         self.additive: Tensor | None = None  # once the model has read it, and may have changed it
         self._boolean: list[Tensor | None] = []
+
+    def _to_padding(self) -> Tensor | None:
+        keys, first_key = self.asked["kv_length"], self.asked.get("kv_offset", 0)
+        padding: Tensor | None = prepare_padding_mask(self.asked.get("attention_mask"), keys, first_key)
+        if padding is None:
+            return None
+        padding = padding[:, None, None, first_key : first_key + keys]
+        return padding if is_tracing(padding) or not padding.all() else None
 
     def _to_band(self) -> Band | None:
         asked = self.asked
@@ -48,16 +64,11 @@ class Description:
             return None
         if window[0] >= keys - 1:
             window = -1, 0 if self.is_causal else -1
-        padding = prepare_padding_mask(asked.get("attention_mask"), keys, first_key)
-        if padding is not None:
-            padding = padding[:, None, None, first_key : first_key + keys]
-            if not is_tracing(padding) and bool(padding.all()):
-                padding = None
-        return Band(window, padding, filled)
+        return Band(window, self.padding, filled)
 
     def build_additive(self) -> Tensor:
         if self.additive is None:
-            self.additive = eager_mask(**self.asked)
+            self.additive = _additive(self.asked)
         return self.additive
 
     def boolean(self) -> Tensor | None:
@@ -123,7 +134,7 @@ def make_mask(
 ) -> Tensor | None:
     """None only where "eager" gives None too: for full attention without padding."""
     if asked["q_length"] == 1 and not allow_is_causal_skip and not allow_is_bidirectional_skip:
-        return eager_mask(**asked)  # the input of a compiled step, which is small anyway
+        return _additive(asked)  # the input of a compiled step, which is small anyway
     if isinstance(asked.get("q_offset"), Tensor):
         asked["q_offset"] = asked["q_offset"].clone()  # the cache moves it on in place
     description = Description(asked, allow_is_causal_skip, allow_is_bidirectional_skip)

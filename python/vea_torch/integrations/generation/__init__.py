@@ -1,0 +1,1 @@
+"""`vea_torch.Cache`: generating with Transformers from a low-bit KV cache. It needs Transformers."""

@@ -1,0 +1,277 @@
+"""One attention layer's part of a Cache.
+
+Transformers expects `update` to give back all keys and values, which would copy the whole cache. This one
+gives back the new ones, with a tag on K by which vea's attention function finds the layer and calls `attend`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from ...cache import KVCache
+from ...dispatch.functional import attend
+from ...errors import UnsupportedError
+from ...problem.keywords import Keywords
+from ...problem.sdpa import Call
+from ...problem.types import Request
+from ..hugging_face.masks import LazyMask
+from . import widths
+from .padding import Padding, Step, TextFirst
+
+PAGE = 128
+SPARE_ROOM = 1 / 64  # of a cache that grows. Growing copies it, which is cheap beside reading it at each step
+PREFILL_TOKENS = 256  # from here on the prefill kernel makes up for unpacking the cache
+
+
+class Shared:
+    """What the layers of one cache have in common."""
+
+    def __init__(self, max_tokens: int | None) -> None:
+        self.max_tokens, self.padding = max_tokens, Padding()
+        self.step: Step | None = None  # the first layer plans it
+        self.unanswered: int | None = None  # a layer whose K has yet to reach vea's attention function
+        self.is_captured = False  # a CUDA graph holds the addresses of the layers' memory
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _text_in(mask: Tensor | None, tokens: int, is_first: bool) -> Tensor | None:
+    """Which new tokens are text, or None for all. The mask covers only those."""
+    if isinstance(mask, LazyMask) and mask.description.additive is None:
+        description = mask.description
+        # The prefill kernel takes what a prompt's mask adds, such as an image whose tokens see each other.
+        if description.is_causal or (is_first and not description.is_bidirectional):
+            padding = description.padding
+            return None if padding is None else padding[:, 0, 0]
+    elif mask is not None and tokens == 1 and mask.shape[1:] == (1, 1, 1):
+        is_text = mask[:, 0, 0] if mask.dtype == torch.bool else mask[:, 0, 0] == 0
+        return None if is_text.all() else is_text
+    raise UnsupportedError(
+        "vea_torch.Cache serves causal attention with padding and windows, and this call has "
+        "a mask of its own: give a 2D attention_mask, or use Transformers' cache"
+    )
+
+
+class Layer(CacheLayerMixin):
+    is_croppable, supports_early_init = True, False
+
+    def __init__(
+        self, shared: Shared, index: int, is_first: bool, bits: widths.Bits | None, sliding_window: int | None
+    ) -> None:
+        """`bits` is None for "auto". `sliding_window` counts a query's own key."""
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self._shared, self.index, self._is_first = shared, index, is_first
+        self._fixed_bits, self._window = bits, None if sliding_window is None else sliding_window - 1
+        self.is_sliding = sliding_window is not None
+        self.kv: KVCache | None = None
+        self.chooser = None if bits else widths.Chooser(self._window)
+        self._slots = self.batch = 0
+        self._last_step: Step | None = None
+
+    @property
+    def bits(self) -> widths.Bits:
+        return self.kv.bits if self.kv is not None else self._fixed_bits or (16, 16)
+
+    @property
+    def nbytes(self) -> int:
+        return (0 if self.kv is None else self.kv.nbytes) + (self.chooser.nbytes if self.chooser else 0)
+
+    def _is_in_a_graph(self) -> bool:
+        """Then the host's counts stand still, and only the lengths on the device move on."""
+        if self.kv is None or self._shared.max_tokens is None:
+            return False
+        return torch.compiler.is_compiling() or _is_capturing(self.kv.device)
+
+    def get_seq_length(self) -> Any:
+        if self.kv is None or self._shared.max_tokens is None:
+            return self._slots
+        slots = self.kv.lengths[0].long() + self._shared.padding.counts[0]
+        return slots if self._is_in_a_graph() else int(slots)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """The mask need only cover the new tokens, as the cache holds no padding. A graph takes none."""
+        return query_length, 0 if self._is_in_a_graph() else self.get_seq_length()
+
+    def get_max_length(self) -> int:
+        return self._shared.max_tokens or -1
+
+    get_max_cache_shape = get_max_length  # its name in Transformers 5.4
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The memory is made at the first call of attention, which knows the mask."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if self._shared.unanswered is not None:
+            raise UnsupportedError(
+                f"layer {self._shared.unanswered} did not hand its keys from vea_torch.Cache to vea's "
+                'attention. The model must be loaded with attn_implementation="vea", and '
+                "must not change K or V once they are cached"
+            )
+        self._shared.unanswered = self.index
+        key = key_states.view_as(key_states)
+        key.vea_cache = self, value_states  # type: ignore[attr-defined]
+        return key, value_states
+
+    def attend(
+        self, call: Call, softcap: float | None, sinks: Tensor | None, request: Request
+    ) -> Tensor | None:
+        """Keeps the call's K and V. Gives the result, or None for a prompt, which is an ordinary call."""
+        if self._shared.unanswered != self.index:
+            raise UnsupportedError("vea_torch.Cache cannot serve layers that share their keys and values")
+        self._shared.unanswered = None
+        q, k, v = call[:3]
+        if q.dtype != v.dtype or k.dtype != v.dtype:  # under autocast
+            q, k = q.to(v.dtype), k.to(v.dtype)
+        options: dict[str, Any] = {"scale": call.scale, "softcap": softcap, "sinks": sinks}
+        is_compiling = torch.compiler.is_compiling()
+        out: Tensor | None
+        if self.kv is not None and self._is_in_a_graph() and (q.size(2) == 1 or not is_compiling):
+            if not is_compiling:
+                self._shared.is_captured = True
+            out = self.kv.attention(q, k, v, **options)
+        else:
+            out = self._attend_from_the_host(q, k, v, call.attn_mask, options, request)
+        return out
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+    def _attend_from_the_host(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], request: Request
+    ) -> Tensor | None:
+        if self._is_first:
+            self._shared.step = self._plan(q, mask)
+        step = self._shared.step
+        if isinstance(mask, LazyMask) and self._window is None and mask.description.asked.get("local_size"):
+            raise UnsupportedError(
+                f"layer {self.index} has a window that the config does not give vea_torch.Cache"
+            )
+        if step is not None and step is self._last_step:
+            raise UnsupportedError(
+                f"vea_torch.Cache cannot serve layer {self.index}, which runs twice in a pass"
+            )
+        self._last_step = step
+        if step is None or (self._shared.max_tokens is None and self._slots != step.slots):
+            raise ValueError(
+                f"layer {self.index} of vea_torch.Cache has missed a pass: call reset(), and start again"
+            )
+        kv = self._with_room(step, k, v)
+        chooser = None if self._shared.is_captured else self.chooser
+        # A long stretch that turns out to need more bits is stored again, and so loses nothing.
+        may_store_again = chooser and chooser.error is not None and step.added >= widths.SAMPLE
+        before = kv.converted() if may_store_again else None
+
+        rows = step.rows.to(q.device)
+        new_k, new_v = rows.gather(k), rows.gather(v)
+        if step.slots == 0:
+            out = None
+            kv.append(new_k, new_v, rows.lens)
+        elif q.size(2) >= PREFILL_TOKENS:
+            out = rows.scatter(
+                _prefill(kv, Call(rows.gather(q), new_k, new_v), self._window, rows, options, request)
+            )
+            kv.append(new_k, new_v, rows.lens)
+        else:
+            out = rows.scatter(kv.attention(rows.gather(q), new_k, new_v, rows.lens, **options))
+        if self._is_first:
+            self._shared.padding.record(step.slots, step.is_text)
+        self._slots = step.slots + q.size(2)
+
+        if chooser and chooser.is_due_after(step, q, k, v):
+            bits = chooser.choose(kv, step, **options)
+            if bits != kv.bits and before is not None:
+                self.kv = before.converted(bits=bits)
+                self.kv.append(new_k, new_v, rows.lens)
+            elif bits != kv.bits:
+                self.kv = kv.converted(bits=bits)
+        return out
+
+    def _plan(self, q: Tensor, mask: Tensor | None) -> Step:
+        """Refuses what the cache cannot take, before any layer has changed."""
+        if _is_capturing(q.device):
+            raise UnsupportedError(
+                "a CUDA graph needs a vea_torch.Cache with max_tokens that has read its prompt"
+            )
+        if torch.is_grad_enabled() and q.requires_grad:
+            raise UnsupportedError(
+                "vea_torch.Cache computes no gradients: call the model under torch.no_grad()"
+            )
+        slots, padding, limit = self.get_seq_length(), self._shared.padding, self._shared.max_tokens
+        if slots and self.batch != len(q):
+            raise ValueError(f"the cache holds {self.batch} sequences, and this batch has {len(q)}")
+        step = padding.plan(slots, q.size(2), _text_in(mask, q.size(2), slots == 0))
+        whole = mask.description.asked.get("attention_mask") if isinstance(mask, LazyMask) else None
+        if slots and whole is not None and not padding.agrees_with(whole, slots):
+            raise UnsupportedError(
+                "attention_mask hides or shows other tokens than when vea_torch.Cache took them"
+            )
+        if limit is not None and step.longest > limit:
+            raise ValueError(f"{step.longest} tokens do not fit in a vea_torch.Cache with max_tokens={limit}")
+        return step
+
+    def _with_room(self, step: Step, k: Tensor, v: Tensor) -> KVCache:
+        kv = self.kv
+        if kv is not None and step.longest <= kv.max_tokens and self.batch == len(k):
+            return kv
+        room = self._shared.max_tokens or (int(step.longest * (1 + SPARE_ROOM)) // PAGE + 1) * PAGE
+        if kv is not None and step.slots > 0:
+            self.kv = kv.converted(max_tokens=room)
+        else:
+            settings: dict[str, Any] = {
+                "dtype": v.dtype,
+                "v_dim": v.size(3),
+                "window": self._window,
+                "device": k.device,
+            }
+            self.kv = KVCache(len(k), k.size(1), k.size(3), max_tokens=room, bits=self.bits, **settings)
+            self.batch, self.is_initialized = len(k), True
+        return self.kv
+
+    def keep(self, slots: int, of_slots: int) -> None:
+        """Crops the layer to its first slots."""
+        if self.kv is not None:
+            self.kv.crop(self._shared.padding.lengths(slots, self.batch))
+        if self.chooser:
+            self.chooser.crop(of_slots - slots)
+        self._slots = slots
+
+    def reorder_cache(self, indices: Tensor) -> None:
+        """Sequence i becomes what indices[i] was."""
+        if self.kv is not None and len(indices) == self.batch:
+            self.kv.reorder(indices)
+        elif self.kv is not None:
+            self.kv, self.batch = self.kv.converted(indices=indices), len(indices)
+        if self.chooser:
+            self.chooser.select(indices)
+
+    def reset(self) -> None:
+        """A compiled step keeps its memory, and so its bits."""
+        if self.kv is not None and (self._shared.is_captured or self.is_compileable):
+            self.kv.crop(0)
+        else:
+            self.kv, self.chooser, self.is_initialized = (
+                None,
+                self.chooser and widths.Chooser(self._window),
+                False,
+            )
+        self._slots = 0
+
+
+def _prefill(
+    kv: KVCache, call: Call, window: int | None, rows: TextFirst, options: dict[str, Any], request: Request
+) -> Tensor:
+    """Many queries on the cache's keys and on their own, by the kernel that a prompt takes."""
+    q, tokens = call.query, call.query.size(2)
+    places = (kv.lengths[:, None] + torch.arange(tokens, device=q.device))[:, None, :, None]
+    k, v = (
+        torch.nn.functional.pad(old.to(new.dtype), (0, 0, 0, tokens)).scatter_(2, places.expand_as(new), new)
+        for old, new in zip(kv.values(), call[1:3], strict=True)
+    )
+    lens: dict[str, Any] = {
+        "q_lens": rows.lens,
+        "kv_lens": kv.lengths + (tokens if rows.lens is None else rows.lens),
+    }
+    keywords = Keywords((-1 if window is None else window, 0), options["softcap"], options["sinks"], **lens)
+    return attend(Call(q, k, v, scale=options["scale"], enable_gqa=True), keywords, request)[0]
