@@ -41,7 +41,7 @@ variants.register {
     kind = "cache",
     summary = "a causal problem from the paged KV cache, in 4, 8 or 16 bits",
     arithmetic = M.arithmetic,
-    max_head_dim = 256,
+    max_head_dim = pages.MOST_DIM,
     features = { "out_dtype", "splits", "q_lens", "sinks", "softcap", "v_dim", "window" },
     obstacle = schedule.obstacle,
     options = {

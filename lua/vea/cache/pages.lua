@@ -47,6 +47,9 @@ local M = {}
 --- The tokens of a page, and how many must follow it before it is read as codes.
 M.PAGE, M.RECENT = C.VEA_KV_PAGE_TOKENS, 64
 
+--- The largest head size.
+M.MOST_DIM = 256
+
 M.dtypes = { "bf16", "f16", "f32" }
 
 --- The rule for the option `bits`. `M.widths` checks a pair.

@@ -52,7 +52,7 @@ function M.json(report)
         end
         return { budget = budget, advice = head.budget.advice, findings = findings_of(head) }
     end)
-    local whole = extract({ report }, "path bound last_rows safe unsafe skip unjudged not_seen plan")[1]
+    local whole = extract({ report }, "path bound last_rows safe unsafe skip unjudged not_seen plan cache")[1]
     return json.encode(options.merge(whole, {
         format = FORMAT,
         version = FORMAT_VERSION,

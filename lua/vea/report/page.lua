@@ -1,6 +1,7 @@
 --- A report as one HTML page, which loads nothing and has no script.
 
 local budgets = require "vea.explain.budget"
+local cache_bits = require "vea.report.cache_bits"
 local coverage = require "vea.report.coverage"
 local fields = require "vea.attention.fields"
 local heatmap = require("vea.pictures.heatmap").heatmap
@@ -232,6 +233,26 @@ local function plan_table(report)
 end
 
 ---@param report vea.Report
+---@return vea.Markup?
+local function cache_section(report)
+    local function row(tag, cells)
+        local parts = {}
+        for index, cell in ipairs(cells) do
+            parts[index] = tag { class = index > 1 and "number", cell }
+        end
+        return tags.tr(parts)
+    end
+    local rows = {}
+    for index, cells in ipairs(cache_bits.rows(report.cache)) do
+        rows[index] = row(tags.td, cells)
+    end
+    local bound = words.percent(cache_bits.bound)
+    local lead = ("As vea_torch.Cache chooses: the fewest that keep the last rows within %s."):format(bound)
+    local list = tags.table { class = "list", tags.thead(row(tags.th, cache_bits.header)), tags.tbody(rows) }
+    return rows[1] and section("cache", "Bits for a KV cache", lead, list)
+end
+
+---@param report vea.Report
 ---@return table
 local function findings_sections(report)
     local found, unjudged, unseen = {}, {}, {}
@@ -314,6 +335,7 @@ function M.write(report)
                 .. " they do not add up to the total.",
             cards
         ),
+        cache_section(report),
         findings_sections(report),
         about(report),
     }

@@ -2,6 +2,7 @@
 
 local arithmetics = require "vea.explain.arithmetics"
 local assess = require("vea.report.assess").assess
+local cache_bits = require "vea.report.cache_bits"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local kernels = require "vea.user_kernels.load"
@@ -26,6 +27,7 @@ local variants = require "vea.attention.variants"
 ---@field best vea.SettingReport the judged one, unless another leaves fewer layers over the bound
 ---@field plain vea.SettingReport[] the same figures for attention in plain bf16 and f16
 ---@field plan vea.Plan
+---@field cache vea.CacheChoice[] the bits that a KV cache needs, for the layers with a long causal prompt
 ---@field not_seen string[] what the verdict does not cover, in sentences
 ---@field bound number
 ---@field last_rows? integer
@@ -120,6 +122,7 @@ function M.report(source, given)
     report.bound, report.last_rows, report.path = checked.bound, checked.last_rows, recording.path
     report.unsafe, report.skip = report.settings[1].unsafe, report.settings[1].skip
     report.safe, report.best = #report.skip == 0, rank_settings(report.settings)
+    report.cache = cache_bits.measure(recording, checked.device)
     report._recording, report._reading = recording, reading
     report.not_seen = require("vea.report.coverage").not_seen(report)
     return setmetatable(report, Report)

@@ -1,5 +1,6 @@
 --- A report for the terminal.
 
+local cache_bits = require "vea.report.cache_bits"
 local coverage = require "vea.report.coverage"
 local text = require "vea.base.text"
 local words = require "vea.report.words"
@@ -103,6 +104,8 @@ function M.write(report)
     parts[#parts + 1] = heads(report)
     parts[#parts + 1] = settings(report)
     parts[#parts + 1] = (report._plan_path or not report.safe) and plan(report) or nil
+    parts[#parts + 1] = report.cache[1]
+        and text.table(cache_bits.rows(report.cache), { header = cache_bits.header, align = "lrrrrr" })
     for _, step in ipairs(words.steps(report)) do
         parts[#parts + 1] = ("%s\n  %s"):format(step.words, step.code)
     end
