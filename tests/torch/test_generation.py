@@ -159,7 +159,7 @@ def test_a_model_that_it_cannot_serve_is_refused(name, cause):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("jetmoe", "must not change K or V"), ("doge", "a mask of its own"), ("dory", "runs twice")],
+    [("jetmoe", "must not change K or V"), ("doge", "a mask of its own"), ("dory", "model loops")],
 )
 def test_a_model_that_works_on_its_cached_keys_is_refused_before_any_token(name, cause):
     if name not in every_model.NAMES:

@@ -38,10 +38,10 @@ def _bits_by_layer(given: Any, layers: int) -> list[Any]:
 
 def _check_model(config: Any) -> None:
     decoder = config.get_text_config(decoder=True)
-    if decoder._attn_implementation not in (None, *loading.implementations):
+    if other := loading.other_implementation(decoder):
         raise UnsupportedError(
             'vea_torch.Cache needs the config of a model that was loaded with attn_implementation="vea", '
-            f"and this one has {decoder._attn_implementation!r}"
+            f"and this one has {other!r}"
         )
     kinds = getattr(decoder, "layer_types", None)
     obstacles = {

@@ -143,20 +143,7 @@ class Layer(CacheLayerMixin):
     ) -> Tensor | None:
         if self._is_first:
             self._shared.step = self._plan(q, mask)
-        step = self._shared.step
-        if isinstance(mask, LazyMask) and self._window is None and mask.description.asked.get("local_size"):
-            raise UnsupportedError(
-                f"layer {self.index} has a window that the config does not give vea_torch.Cache"
-            )
-        if step is not None and step is self._last_step:
-            raise UnsupportedError(
-                f"vea_torch.Cache cannot serve layer {self.index}, which runs twice in a pass"
-            )
-        self._last_step = step
-        if step is None or (self._shared.max_tokens is None and self._slots != step.slots):
-            raise ValueError(
-                f"layer {self.index} of vea_torch.Cache has missed a pass: call reset(), and start again"
-            )
+        step = self._join(self._shared.step, mask)
         kv = self._with_room(step, k, v)
         chooser = None if self._shared.is_captured else self.chooser
         # A long stretch that turns out to need more bits is stored again, and so loses nothing.
@@ -209,6 +196,18 @@ class Layer(CacheLayerMixin):
             )
         if limit is not None and step.longest > limit:
             raise ValueError(f"{step.longest} tokens do not fit in a vea_torch.Cache with max_tokens={limit}")
+        return step
+
+    def _join(self, step: Step | None, mask: Tensor | None) -> Step:
+        """Checks that the first layer's plan holds for this one."""
+        name = f"layer {self.index} of vea_torch.Cache"
+        if step is None or step is self._last_step:
+            raise UnsupportedError(f"{name} must run once in a pass, after the first, and this model loops")
+        if isinstance(mask, LazyMask) and self._window is None and mask.description.asked.get("local_size"):
+            raise UnsupportedError(f"{name} has a window that the model's config does not state")
+        if self._shared.max_tokens is None and self._slots != step.slots:
+            raise ValueError(f"{name} has missed a pass: call reset(), and start again")
+        self._last_step = step
         return step
 
     def _with_room(self, step: Step, k: Tensor, v: Tensor) -> KVCache:

@@ -69,6 +69,12 @@ def _implementation_for(model: Any, name: str) -> str:
     return "sdpa"
 
 
+def other_implementation(config: Any) -> str | None:
+    """The attention that a config names, unless that is vea's."""
+    name: str | None = config._attn_implementation
+    return None if name in implementations else name
+
+
 def check_models_at_load() -> None:
     own_check = PreTrainedModel.get_correct_attn_implementation
 
