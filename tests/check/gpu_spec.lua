@@ -83,7 +83,7 @@ describe("vea check #gpu", function()
         assert.equal("m", result.cases[2].checkpoint)
     end)
 
-    it("judges a kernel with its own blocks and tiles, which has no model", function()
+    it("checks a kernel with its own blocks and tiles, which has no model", function()
         local groups =
             { "precision", "shapes", "masks", "logits", "fields", "crossed", "relations", "guards" }
         local result = check("tests/check/naive.cu", { groups = groups, timeout = 30 })
@@ -104,6 +104,16 @@ describe("vea check #gpu", function()
             1,
             true
         )
+    end)
+
+    it("passes a paged Triton kernel, and names the bug of a copy", function()
+        needs.python("torch", "triton")
+        local path = "experiments/kernels/paged_decode.py"
+        local result = check(path, { page_sizes = { 16 }, groups = { "lengths", "pages", "empty", "hard" } })
+        assert(result.counts.passed == #result.cases and result.device ~= "cpu", result.text)
+        local source = files.read(path):gsub("own %- left, 0", "own - left - 1, 0")
+        result = check(scratch.file("wide.py", source), { page_sizes = { 16 }, groups = { "windows" } })
+        assert.matches("likely cause: the window", result.text, 1, true)
     end)
 
     it("passes what `vea new --like hopper` writes, bit for bit", function()

@@ -146,7 +146,7 @@ end
 
 --- Adds the edges of lengths, head sizes, causal masks, heads and padding, and each field alone.
 ---@param add vea.AddCase
----@param fields table<string, boolean> those to try
+---@param fields table<string, any> those to try
 function M.add_edges(add, fields)
     for _, lengths in ipairs(LENGTHS) do
         add("shapes", { q_len = lengths[1], kv_len = lengths[2], values = "needles" })

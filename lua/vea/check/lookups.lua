@@ -55,9 +55,8 @@ local function aim(seen, turn, wanted)
     first, last = first - 1, last - 1
     local between = first + math.floor((turn * 0.618 + 0.3) % 1 * (last - first + 1))
     local needle = wanted or ({ "last", "first", "last", between })[turn % 4 + 1]
-    local key = needle == "first" and first
-        or needle == "last" and last
-        or math.max(first, math.min(needle, last))
+    local key = tonumber(needle) or needle == "first" and first or last
+    key = math.max(first, math.min(key, last))
     needle = key == last and "last" or key == first and "first" or key
     return { needle = needle, key = key, first = first, last = last }
 end

@@ -2,9 +2,9 @@
 --- logits' spread near 1, where every arithmetic has its usual error.
 
 local create = require "vea.tensors.create"
+local dense_mask = require "vea.user_kernels.dense_mask"
 local fields = require "vea.attention.fields"
 local lookups = require "vea.check.lookups"
-local seen_keys = require("vea.user_kernels.seen").keys
 local shapes = require "vea.check.shapes"
 
 --- Q, K and V as [batch, head, row, channel], and the `size` that V has about, which broadcasts to it.
@@ -98,25 +98,19 @@ local VALUES = {
     -- One key that is wrongly seen or missed takes much of a row's weight.
     needles = function(t, problem)
         local sizes = problem.sizes
-        local seen, weight = seen_keys(problem, 0):bytes(), NEEDLE_NATS / math.sqrt(sizes.head_dim)
-        local picked = create.zeros { 3, sizes.batch, sizes.q_len, sizes.kv_heads, 1, sizes.head_dim }
-        for batch = 0, sizes.batch - 1 do
-            local keys = t.k:select(0, batch)
-            for row = 0, sizes.q_len - 1 do
-                local start, slots =
-                    (batch * sizes.q_len + row) * sizes.kv_len, picked:select(1, batch):select(1, row)
-                local chosen = needles_of(seen:sub(start + 1, start + sizes.kv_len), row)
-                for index, key in ipairs(chosen) do
-                    if index == 1 or key ~= chosen[1] then
-                        slots:select(0, index - 1):copy(keys:slice(1, key, key + 1))
-                    end
-                end
+        local seen, weight = dense_mask.of(problem, 0):bytes(), NEEDLE_NATS / math.sqrt(sizes.head_dim)
+        local picked = create.zeros { sizes.batch, 1, sizes.q_len, sizes.kv_len }
+        for index = 0, sizes.batch * sizes.q_len - 1 do
+            local batch, row = math.floor(index / sizes.q_len), index % sizes.q_len
+            for _, key in
+                ipairs(needles_of(seen:sub(index * sizes.kv_len + 1, (index + 1) * sizes.kv_len), row))
+            do
+                picked:set(batch, 0, row, key, weight)
             end
         end
-        local grouped =
-            { sizes.batch, sizes.kv_heads, sizes.heads / sizes.kv_heads, sizes.q_len, sizes.head_dim }
-        local sum = picked:sum(0):permute { 0, 2, 3, 1, 4 }
-        t.q = t.q / 2 + (sum * weight):expand(grouped):contiguous():reshape(t.q.shape)
+        local by_group = { sizes.batch, sizes.kv_heads, sizes.heads / sizes.kv_heads, -1 }
+        local sums = picked:matmul(t.k):reshape { sizes.batch, sizes.kv_heads, 1, -1 }
+        t.q = (t.q:contiguous():reshape(by_group) / 2 + sums):reshape(t.q.shape)
     end,
     -- Every logit is below that of a key of zeros, and a mean that is taken out must come back.
     offset = function(t, problem)
@@ -211,7 +205,7 @@ function M.of(shape, dtype)
     end
     local planted
     if shape.values == "lookups" then
-        planted = lookups.plant(t, problem.sizes, seen_keys(problem, 0):bytes(), shape.needle)
+        planted = lookups.plant(t, problem.sizes, dense_mask.of(problem, 0):bytes(), shape.needle)
     elseif shape.values then
         VALUES[shape.values](t, problem)
     end

@@ -108,6 +108,9 @@ local function add_smallest(failure, lines)
     lines[#lines + 1] = "  " .. failure.message:gsub("\n", "\n  ")
     lines[#lines + 1] = failure.when and "  it fails " .. failure.when or nil
     lines[#lines + 1] = failure.cause and "  likely cause: " .. failure.cause or nil
+    lines[#lines + 1] = failure.verdict == "raised"
+            and "  if a Python function is not meant to take this, let it raise NotImplementedError"
+        or nil
     lines[#lines + 1] = failure.checkpoint and "  first wrong checkpoint: " .. failure.checkpoint or nil
     if failure.is_model_saved then
         lines[#lines + 1] = ("  saved as %s, with the model's output, since the kernel gave none"):format(

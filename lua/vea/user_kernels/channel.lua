@@ -36,7 +36,8 @@ end
 --- Starts a program whose stdin is a socket. Its output goes to this process's stderr, or to a `log`.
 ---@param words string[]
 ---@param log? string the path of a file for its stderr alone
----@return integer descriptor of that socket's other end, integer pid
+---@return integer descriptor of that socket's other end
+---@return integer pid
 function M.start(words, log)
     local fields = {
         words = ffi.new("const char *[?]", #words + 1, words),

@@ -22,7 +22,7 @@ def attend(most_queries, bug, q, k, v, enable_gqa=False):
     logits = q.float() @ k.transpose(2, 3) / size**0.5
     p = (logits - logits.amax(3, keepdim=True)).exp()
     out = p @ v / (p.sum(3, keepdim=True) + {"denominator": 0.1, "small_denominator": 0.01}.get(bug, 0))
-    if size % 8 and bug == "last_channel" or size == 3 and bug == "last_channel_of_3":
+    if (size % 8 and bug == "last_channel") or (size == 3 and bug == "last_channel_of_3"):
         out[..., -1] = 0
     return out.to(q.dtype)
 

@@ -29,8 +29,8 @@ end
 ---@return vea.CheckOutcome?
 function M.of_lookups(found, rows, tolerance)
     local amount = math.abs(found.gain - 1)
-    local noise = amount > LEAST_GAIN and math.max(found.rest, 0.6 * tolerance:noise())
-    local severity = noise and amount / math.max(LEAST_GAIN, explained(noise, rows)) or 0
+    local noise = amount > LEAST_GAIN and math.max(found.rest, 0.6 * tolerance:noise()) or 0
+    local severity = amount / math.max(LEAST_GAIN, explained(noise, rows))
     if severity > 1 then
         local message = "where one key has all the weight, the output is %.3f times its value"
         local outcome = { verdict = "wrong", message = message:format(found.gain), clue = causes.gain }

@@ -151,12 +151,12 @@ function Trial:try_shape(case)
     return found or { verdict = "passed", error = case.is_precision and spread.size(errors) or nil }
 end
 
---- A hard case's problem in a dtype, with few rows if it is large. nil if the dtype cannot hold it.
+--- A hard case's problem in the kernel's dtype, with few rows if it is large or the kernel takes few.
+--- nil if the dtype cannot hold it.
 ---@param case vea.CheckCase
----@param dtype string
----@param causal? string the mask that the kernel needs. It gets one query, which sees every key under that
 ---@return vea.Problem?
-local function hard_problem(case, dtype, causal)
+function Trial:hard_problem(case)
+    local dtype, fit = self.box.dtype, self.job.fit
     local problem, changes = hard_cases.cases[case.hard].build(), {}
     local sizes = problem.sizes
     for _, name in ipairs { "q", "k", "v", "bias" } do
@@ -169,10 +169,11 @@ local function hard_problem(case, dtype, causal)
     local has_equal_rows = not problem.causal
         and not pattern.features(problem)[1]
         and problem.layout == "bhnd"
-    if has_equal_rows and causal then
-        changes.q, changes.causal = changes.q:slice(2, 0, 1), causal
-    elseif has_equal_rows and sizes.q_len * sizes.kv_len > MOST_HARD_SCORES then
-        changes.q = changes.q:slice(2, 0, math.min(sizes.q_len, MOST_HARD_ROWS))
+    local rows = fit.causal and 1
+        or fit.most_queries
+        or sizes.q_len * sizes.kv_len > MOST_HARD_SCORES and MOST_HARD_ROWS
+    if has_equal_rows and rows then
+        changes.q, changes.causal = changes.q:slice(2, 0, math.min(sizes.q_len, rows)), fit.causal
     end
     return problem:with(changes)
 end
@@ -182,7 +183,7 @@ end
 ---@param case vea.CheckCase
 ---@return vea.CheckOutcome
 function Trial:try_hard(case)
-    local problem = hard_problem(case, self.box.dtype, self.job.fit.causal)
+    local problem = self:hard_problem(case)
     if not problem then
         return { verdict = "unsupported", message = "f16 cannot hold the values" }
     end
@@ -245,8 +246,7 @@ end
 ---@param is_own boolean
 function Trial:save(case, path, is_own)
     local dtype, shape = self.box.dtype, case.shape or {}
-    local problem = case.shape and samples.of(shape, dtype).problem
-        or hard_problem(case, dtype, self.job.fit.causal)
+    local problem = case.shape and samples.of(shape, dtype).problem or self:hard_problem(case)
     self.box.save(self.box.fed(problem --[[@as vea.Problem]], shape), shape, path, is_own)
 end
 

@@ -82,7 +82,7 @@ end
 
 --- With no GPU a variant is its model, and comparing the two would show nothing.
 ---@param job vea.CheckJob
----@return boolean
+---@return boolean?
 local function compares_bits(job)
     return job.model and (job.device ~= "cpu" or job.model ~= job.variant)
 end

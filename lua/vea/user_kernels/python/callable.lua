@@ -25,7 +25,7 @@ local variants = require "vea.attention.variants"
 ---@field timeout? integer
 ---@field link? vea.Channel
 ---@field keywords table<string, boolean> those that it names
----@field page_table? string that parameter's name, if it is a paged kernel
+---@field page_table? string|false that parameter's name, if it is a paged kernel
 ---@field gpus string[] the names of those that PyTorch sees
 local Callable = {}
 Callable.__index = Callable

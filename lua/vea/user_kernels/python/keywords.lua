@@ -1,12 +1,12 @@
 --- A problem as the arguments of a Python function.
 
 local create = require "vea.tensors.create"
+local dense_mask = require "vea.user_kernels.dense_mask"
 local fields = require "vea.attention.fields"
 local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
 local problems = require "vea.attention.problem"
-local seen = require "vea.user_kernels.seen"
 local tensors = require "vea.tensors.tensor"
 
 local M = {}
@@ -54,7 +54,7 @@ local function folded_mask(problem)
     local folded = { causal = 1, mask = 1, kv_lens = 1, q_lens = 1, cu_seqlens_q = 1, cu_seqlens_k = 1 }
     folded.window = problem.causal == "top_left" and 1 or nil
     local stand_in = { q = zero:expand { batch, shape[2], sizes.q_len, 1 }, k = keys, v = keys }
-    return seen.keys(problems.problem(options.merge(options.pick(problem, folded), stand_in)))
+    return dense_mask.of(problems.problem(options.merge(options.pick(problem, folded), stand_in)))
 end
 
 --- The keywords that a problem needs. `attn_mask` is true here: `M.request` makes the tensor.

@@ -1,4 +1,4 @@
---- Which keys each row sees, as a tensor.
+--- A problem's whole mask as a tensor.
 
 local pattern = require "vea.attention.pattern"
 
@@ -8,7 +8,7 @@ local M = {}
 ---@param problem vea.Problem
 ---@param head? integer only this one
 ---@return vea.Tensor
-function M.keys(problem, head)
+function M.of(problem, head)
     local tiles = pattern.tiles(problem, 1, 1, { head = head })
     if not problem.cu_seqlens_q then
         return tiles
