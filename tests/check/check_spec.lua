@@ -92,6 +92,12 @@ describe("vea.check on the CPU", function()
         assert.matches("passed, 29 cases", result.stdout, 1, true)
     end)
 
+    it("holds a recipe to its own bits", function()
+        local result = program.run { "check", "kivi2", "--groups", "precision,heads", "--save", "false" }
+        assert.equal(0, result.status, result.stdout)
+        assert.matches("Held to 2 bits", result.stdout, 1, true)
+    end)
+
     it("names the first wrong checkpoint, shrinks the shape, and saves a run that shows it", function()
         local check = check_with("wrong_ro", { "heads" })
         local failure = check.failure

@@ -28,7 +28,7 @@ local NOT_FOR_A_CACHE = { smooth_q = true, smooth_k = true, smooth_v = true, bal
 
 local STAGES = { "q", "k", "skip", "p", "v", "accumulate", "output" }
 
---- 4, 8 or 16: that of its narrowest operand. A function counts as 8.
+--- 2, 3, 4, 8 or 16: that of its narrowest operand. A function counts as 8.
 ---@param fields vea.RecipeFields
 ---@return integer
 local function precision(fields)
@@ -36,7 +36,7 @@ local function precision(fields)
     for _, name in ipairs(fields_module.operands) do
         least = math.min(least, info[name].element_bits > 0 and info[name].element_bits or 8)
     end
-    return least < 8 and 4 or least < 16 and 8 or 16
+    return least < 3 and 2 or least < 4 and 3 or least < 8 and 4 or least < 16 and 8 or 16
 end
 
 --- Part of a run's problem under some fields, as f64 [batch, head, row, channel].
