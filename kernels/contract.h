@@ -5,6 +5,7 @@
 #ifndef VEA_CONTRACT_H
 #define VEA_CONTRACT_H
 
+#include "guard.h"
 #include "mask.h"
 #include "tile_map.h"
 
@@ -108,6 +109,7 @@ typedef struct vea_launch {
     float *parts; /* with splits, [splits, batch, heads, q_len, padded_v_dim + VEA_PART_EXTRA] to work in */
     void *workspace; /* of a kernel with its own launch: aligned to 256 bytes, and holding anything */
     vea_progress progress;
+    vea_guard guard;
 } vea_launch;
 
 /* `kv_head` counts through the batch. */
