@@ -58,8 +58,6 @@ static vea_status settle_groups(const vea_variant *variant, vea_granularity gran
     plan->options.q_granularity = q_granularity;
     plan->k_groups = plan->geometry.k_groups[granularity];
     plan->q_groups = q_groups_at(&plan->geometry, q_granularity);
-    plan->q_pools =
-        vea_given(&plan->options.per_row_if) ? plan->geometry.q_groups[granularity] : plan->q_groups;
     return vea_variant_takes(variant, q_granularity != granularity ? VEA_FEATURE_Q_GRANULARITY : 0);
 }
 
@@ -71,21 +69,13 @@ static vea_status check_factor(const char *name, double value) {
     return vea_fail(VEA_INVALID, "%s is %g, and must be positive and within FP32's range", name, value);
 }
 
-static vea_status check_options(const vea_variant *variant, const vea_problem *problem,
-                                const vea_quantize_options *options) {
+static vea_status check_options(const vea_variant *variant, const vea_quantize_options *options) {
     VEA_TRY(check_factor("v_range", options->v_range));
     VEA_TRY(check_factor("q_clip", options->q_clip));
     VEA_TRY(check_factor("k_clip", options->k_clip));
     if (variant->info.features & VEA_FEATURE_WIDE_QK && (options->q_clip != 1 || options->k_clip != 1))
         return vea_fail(VEA_UNSUPPORTED, "'%s' does not take %s: its Q and K are not integers",
                         variant->info.name, options->q_clip != 1 ? "q_clip" : "k_clip");
-    const vea_tensor *flag = &options->per_row_if;
-    if (!vea_given(flag))
-        return VEA_OK;
-    VEA_TRY(vea_check_typed("per_row_if", flag, VEA_U8));
-    if (options->q_granularity != VEA_PER_ROW || vea_tensor_count(flag) != 1 ||
-        !vea_on_device(flag, problem->q.device))
-        return vea_fail(VEA_INVALID, "per_row_if must be one element on q's device, and needs VEA_PER_ROW");
     return VEA_OK;
 }
 
@@ -101,14 +91,14 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *
         options->granularity ? options->granularity : variant->info.defaults->granularity;
     const uint32_t features =
         (options->balance ? VEA_FEATURE_BALANCE : 0) | (options->rotate ? VEA_FEATURE_ROTATE : 0) |
-        (options->smooth_q ? VEA_FEATURE_SMOOTH_Q : 0) | (options->one_pass ? VEA_FEATURE_ONE_PASS : 0);
+        (options->smooth_q ? VEA_FEATURE_SMOOTH_Q : 0) | (options->one_pass ? VEA_FEATURE_ONE_PASS : 0) |
+        (options->guard ? VEA_FEATURE_GUARD : 0);
     VEA_TRY(start_plan(variant, problem->pattern, features, granularity, options->q_granularity, plan));
-    VEA_TRY(check_options(variant, problem, options));
-    const vea_dtype dtype = problem->q.dtype;
+    VEA_TRY(check_options(variant, options));
     const bool is_wide = variant->info.features & VEA_FEATURE_WIDE_QK;
-    plan->keeps_qk = is_wide && (dtype == VEA_F16 || dtype == VEA_BF16) && problem->k.dtype == dtype;
+    plan->keeps_qk = is_wide && vea_has_16_bit_qk(problem);
     plan->scales_v_tiles = is_wide || options->one_pass;
-    plan->qk_dtype = !is_wide ? VEA_I8 : plan->keeps_qk ? dtype : VEA_F16;
+    plan->qk_dtype = !is_wide ? VEA_I8 : plan->keeps_qk ? problem->q.dtype : VEA_F16;
     /* A model that needs balancing gains from a scale for each row too: a third of Pythia-160m's KL. */
     const vea_granularity usual_of_q = options->balance ? VEA_PER_ROW : granularity;
     return settle_groups(variant, granularity, options->q_granularity ? options->q_granularity : usual_of_q,

@@ -11,6 +11,12 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *
 /* Checks inputs, and gives as much of the plan that made them as a run needs. */
 vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan);
 
+/* Whether a 16-bit kernel can read Q and K as they are. */
+static inline bool vea_has_16_bit_qk(const vea_problem *problem) {
+    return (problem->q.dtype == VEA_F16 || problem->q.dtype == VEA_BF16) &&
+           problem->k.dtype == problem->q.dtype;
+}
+
 /* How many scales a head of so many rows has. */
 int64_t vea_group_count(const vea_mask *mask, vea_groups groups, int32_t rows);
 

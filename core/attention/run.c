@@ -1,7 +1,12 @@
 #include "attention/run.h"
 
+#include <string.h>
+
 #include "attention/capture.h"
 #include "attention/checks.h"
+#include "attention/guard_gpu.h"
+#include "attention/plan.h"
+#include "attention/precision.h"
 #include "cpu/tasks.h"
 #include "device/tile_map.h"
 #include "fail.h"
@@ -84,11 +89,29 @@ static vea_status choose_outputs(vea_layout layout, vea_device device, vea_prepa
     return VEA_OK;
 }
 
+static vea_status prepare_guard(const vea_run_options *options, vea_prepared_run *run) {
+    const vea_staged *staged = &run->inputs.staged;
+    if (!options->problem && !options->quantized_with)
+        return VEA_OK;
+    vea_quantize_plan plan;
+    VEA_TRY(vea_plan_quantization(staged->variant, options->problem, options->quantized_with, &plan));
+    if (memcmp(&plan.sizes, &staged->plan.sizes, sizeof plan.sizes) != 0 ||
+        plan.qk_dtype != staged->plan.qk_dtype)
+        return vea_fail(VEA_INVALID,
+                        "the inputs were not made from this problem: their sizes or dtypes differ");
+    vea_problem problem = *options->problem;
+    problem.pattern = &run->inputs.pattern;
+    VEA_TRY(vea_copy_problem(&problem, options->device, VEA_FOR_VARIANTS, &run->floats));
+    VEA_TRY(vea_plan_guard(staged, &run->floats.problem, &plan.options, true, &run->guard));
+    return vea_staged_allocate(&run->guard.second);
+}
+
 vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs *inputs,
                            const vea_run_options *options, vea_prepared_run *run) {
     *run = (vea_prepared_run){0};
     const vea_staged *staged = &run->inputs.staged;
     VEA_TRY(vea_stage(variant, inputs, options->device, options->splits, &run->inputs));
+    VEA_TRY(prepare_guard(options, run));
     VEA_TRY(resolve_selections(staged, options, &run->result));
     VEA_TRY(new_results(inputs, options, run));
     VEA_TRY(choose_outputs(inputs->layout, options->device, run));
@@ -99,6 +122,8 @@ vea_status vea_prepare_run(const vea_variant *variant, const vea_inputs *inputs,
 
 void vea_prepared_run_release(vea_prepared_run *run) {
     vea_staged_inputs_release(&run->inputs);
+    vea_problem_copy_release(&run->floats);
+    vea_staged_release(&run->guard.second);
     vea_tensor_release(&run->out);
     vea_tensor_release(&run->lse);
     vea_run_result_release(&run->result);
@@ -107,6 +132,7 @@ void vea_prepared_run_release(vea_prepared_run *run) {
 void vea_run_result_release(vea_run_result *result) {
     vea_tensor_release(&result->out);
     vea_tensor_release(&result->lse);
+    vea_tensor_release(&result->reasons);
     for (int32_t which = 0; which < VEA_CHECKPOINT_COUNT; which++)
         vea_tensor_release(&result->checkpoints[which]);
 }
@@ -125,19 +151,23 @@ static vea_status deliver(vea_tensor result, vea_tensor written, const vea_selec
 vea_status vea_enqueue_run(const vea_prepared_run *run, void *stream) {
     const vea_staged *staged = &run->inputs.staged;
     VEA_TRY(vea_sort_tiles_on_gpu(&run->launch, staged->device.index, stream));
-    return vea_variant_launch(staged->variant, &run->launch, staged->device.index, stream, false);
+    if (!run->guard.problem)
+        return vea_variant_launch(staged->variant, &run->launch, staged->device.index, stream, false);
+    const vea_guarded_launches launches = vea_guard_launches(&run->guard, &run->launch);
+    VEA_TRY(vea_start_guard_on_gpu(&run->guard, &launches, stream));
+    return vea_launch_guarded(&launches, staged->device.index, stream, false);
 }
 
-static vea_status execute(vea_layout layout, const vea_run_options *options, const vea_prepared_run *run) {
+static vea_status execute(vea_layout layout, const vea_run_options *options, vea_prepared_run *run) {
     if (options->device.kind == VEA_CPU) {
         const vea_window work = vea_window_of(&run->result.computed);
         const vea_operands operands = vea_staged_operands(&run->inputs.staged);
-        VEA_TRY(vea_variant_has_model(run->inputs.staged.variant));
-        VEA_TRY(vea_model_run(run->inputs.staged.variant->arithmetic, &run->launch, &operands, &work));
+        VEA_TRY(vea_run_model(&run->inputs.staged, &run->guard, &run->launch, &operands, &work));
     } else {
         VEA_TRY(vea_enqueue_run(run, options->stream));
         VEA_TRY(vea_gpu_synchronize(options->device.index, options->stream));
     }
+    VEA_TRY(vea_read_precision(&run->inputs.staged, &run->guard, &run->result));
     VEA_TRY(deliver(vea_view_by_head(run->result.out, layout), run->out, &run->result.computed));
     return deliver(run->result.lse, run->lse, &run->result.computed);
 }

@@ -2,10 +2,14 @@
 #ifndef VEA_ATTENTION_RUN_H
 #define VEA_ATTENTION_RUN_H
 
+#include "attention/guard.h"
+#include "attention/problem_copy.h"
 #include "attention/staged_inputs.h"
 
 typedef struct vea_prepared_run {
     vea_staged_inputs inputs;
+    vea_problem_copy floats; /* for the guard */
+    vea_guard_plan guard;
     vea_launch launch;
     vea_tensor out, lse; /* what the launch writes; `out` is [batch, head, row, channel] */
     vea_run_result result;

@@ -66,6 +66,8 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
         DESCRIBE(VEA_U8, vea_statistics_bytes(mask, plan));
     case VEA_PART_TILE_MAP:
         DESCRIBE(VEA_U8, vea_tile_map_lay_out(mask, NULL, &(vea_tile_map){0}));
+    case VEA_PART_GUARD:
+        DESCRIBE(VEA_U8, vea_guard_bytes(mask));
     case VEA_PART_SPLITS:
         DESCRIBE(VEA_F32, staged->splits, batch, heads, sizes->q_len, plan->padded_v_dim + VEA_PART_EXTRA);
     case VEA_PART_WORKSPACE: {
@@ -139,13 +141,13 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
     const vea_tensor *parts = staged->parts;
     const vea_quantize_plan *plan = &staged->plan;
     const vea_sizes *sizes = &plan->sizes;
-    const bool is_wide = plan->qk_dtype != VEA_I8, codes_q = !is_wide && !vea_given(&parts[VEA_PART_Q]);
+    const bool is_wide = plan->qk_dtype != VEA_I8;
     const int32_t tile = plan->geometry.tile_keys;
     vea_launch launch = {
         .q = is_wide ? NULL : parts[VEA_PART_Q].data,
         .k = is_wide ? NULL : parts[VEA_PART_K].data,
         .v = parts[VEA_PART_V].data,
-        .q_scale = vea_row_scales_of(&parts[VEA_PART_Q_SCALE], codes_q ? plan->q_pools : plan->q_groups),
+        .q_scale = vea_row_scales_of(&parts[VEA_PART_Q_SCALE], plan->q_groups),
         .k_scale = vea_row_scales_of(&parts[VEA_PART_K_SCALE], plan->k_groups),
         .v_scale = parts[VEA_PART_V_SCALE].data,
         .v_mean = parts[VEA_PART_V_MEAN].data,
@@ -172,9 +174,9 @@ vea_launch vea_staged_launch(const vea_staged *staged, const vea_tensor *out, co
         .splits = staged->splits,
         .wide_q = wide_operand(staged, VEA_PART_Q),
         .wide_k = wide_operand(staged, VEA_PART_K),
-        .q_recipe = {parts[VEA_PART_Q_FACTORS].data,
-                     vea_given(&plan->options.per_row_if) ? plan->options.per_row_if.data : NULL,
-                     (float)plan->options.q_clip, plan->options.rotate},
+        .q_recipe = {.factors = parts[VEA_PART_Q_FACTORS].data,
+                     .clip = (float)plan->options.q_clip,
+                     .rotate = plan->options.rotate},
         .v_tile_scale = parts[VEA_PART_V_TILE_SCALE].data,
         .key_offset = parts[VEA_PART_KEY_OFFSET].data,
         .parts = parts[VEA_PART_SPLITS].data,

@@ -2,6 +2,8 @@
 #include <string.h>
 
 #include "attention/checks.h"
+#include "attention/guard.h"
+#include "attention/guard_gpu.h"
 #include "attention/plan.h"
 #include "attention/problem_copy.h"
 #include "attention/workspace.h"
@@ -79,37 +81,88 @@ static vea_share workspace_share(const vea_staged *staged) {
     return staged->plan.kv_is_kept ? VEA_CALL_SHARE : VEA_BOTH_SHARES;
 }
 
+/* The guard's parts follow the variant's. */
+static size_t workspace_bytes(const vea_staged *staged, const vea_guard_plan *guard) {
+    return vea_share_bytes(staged, workspace_share(staged)) +
+           vea_share_bytes(&guard->second, VEA_BOTH_SHARES);
+}
+
+static vea_status lay_out_workspace(vea_staged *staged, vea_guard_plan *guard, vea_buffer workspace) {
+    VEA_TRY(vea_check_buffer(staged->device, "the workspace", workspace, workspace_bytes(staged, guard)));
+    vea_lay_out(&guard->second, VEA_BOTH_SHARES,
+                vea_lay_out(staged, workspace_share(staged), workspace.data));
+    return VEA_OK;
+}
+
+static vea_status lay_out_kept(vea_staged *staged, const char *name, vea_buffer kept) {
+    VEA_TRY(vea_check_buffer(staged->device, name, kept, vea_share_bytes(staged, VEA_KV_SHARE)));
+    vea_lay_out(staged, VEA_KV_SHARE, kept.data);
+    return VEA_OK;
+}
+
 vea_status vea_attention_workspace(const vea_variant *variant, const vea_problem *problem,
                                    const vea_quantize_options *options, const vea_attention_call *call,
                                    size_t *bytes) {
     vea_staged staged = {0};
+    vea_guard_plan guard;
     VEA_TRY(plan_call(variant, problem, options, call, &staged));
-    *bytes = staged.device.kind == VEA_CPU ? 0 : vea_share_bytes(&staged, workspace_share(&staged));
+    VEA_TRY(vea_plan_guard(&staged, problem, &staged.plan.options, vea_given(&call->lse), &guard));
+    *bytes = staged.device.kind == VEA_CPU ? 0 : workspace_bytes(&staged, &guard);
     return VEA_OK;
 }
 
-/* Release `staged` and `pattern` even after a failure. */
-static vea_status quantize_on_cpu(vea_staged *staged, vea_problem problem, vea_pattern *pattern) {
-    VEA_TRY(vea_pattern_check_values(problem.pattern, &staged->plan.sizes));
-    VEA_TRY(vea_pattern_for_kernels(problem.pattern, staged->device, pattern));
-    problem.pattern = pattern;
+/* Points `problem` at `pattern`. Release `staged` and `pattern` even after a failure. */
+static vea_status quantize_on_cpu(vea_staged *staged, vea_problem *problem, vea_pattern *pattern) {
+    VEA_TRY(vea_pattern_check_values(problem->pattern, &staged->plan.sizes));
+    VEA_TRY(vea_pattern_for_kernels(problem->pattern, staged->device, pattern));
+    problem->pattern = pattern;
     staged->mask = vea_mask_of(pattern, &staged->plan.sizes);
     VEA_TRY(vea_staged_allocate(staged));
-    return vea_quantize_on_cpu(&problem, &staged->plan, staged->parts);
+    return vea_quantize_on_cpu(problem, &staged->plan, staged->parts);
 }
 
-static vea_status run_model(const vea_staged *staged, const vea_problem *problem, const vea_tensor *out,
-                            const vea_tensor *lse) {
+/* Release `staged`, `guard` and `pattern` even after a failure. */
+static vea_status attend_on_cpu(vea_staged *staged, vea_problem problem, const vea_attention_call *call,
+                                vea_guard_plan *guard, vea_pattern *pattern) {
     const vea_sizes *sizes = &staged->plan.sizes;
-    const vea_launch launch = vea_staged_launch(staged, out, lse);
-    vea_operands operands = vea_staged_operands(staged);
-    if (staged->plan.keeps_qk) {
-        operands.q = vea_view_by_head(problem->q, problem->layout);
-        operands.k = vea_view_by_head(problem->k, problem->layout);
-    }
-    VEA_TRY(vea_variant_has_model(staged->variant));
-    return vea_model_run(staged->variant->arithmetic, &launch, &operands,
+    VEA_TRY(quantize_on_cpu(staged, &problem, pattern));
+    VEA_TRY(vea_plan_guard(staged, &problem, &staged->plan.options, vea_given(&call->lse), guard));
+    VEA_TRY(vea_staged_allocate(&guard->second));
+    const vea_tensor out = vea_view_by_head(call->out, problem.layout);
+    const vea_launch launch = vea_staged_launch(staged, &out, &call->lse);
+    const vea_operands operands = vea_call_operands(staged, &problem);
+    return vea_run_model(staged, guard, &launch, &operands,
                          &(vea_window){.batches = sizes->batch, .heads = sizes->heads, .rows = sizes->q_len});
+}
+
+static vea_status quantize_on_gpu(const vea_staged *staged, const vea_problem *problem, vea_launch *launch,
+                                  void *stream) {
+    return vea_quantize_on_gpu(problem, &staged->plan, staged->parts, launch, stream,
+                               vea_starts_early(staged->variant, launch) ? &launch->progress : NULL);
+}
+
+static vea_status attend_on_gpu(vea_staged *staged, const vea_problem *problem,
+                                const vea_attention_call *call) {
+    const int32_t gpu = staged->device.index;
+    const bool after_quantizer = !staged->plan.kv_is_kept;
+    vea_guard_plan guard;
+    VEA_TRY(check_for_stream(staged, problem));
+    VEA_TRY(vea_plan_guard(staged, problem, &staged->plan.options, vea_given(&call->lse), &guard));
+    VEA_TRY(lay_out_workspace(staged, &guard, call->workspace));
+    const vea_tensor out = vea_view_by_head(call->out, problem->layout);
+    vea_launch launch = vea_staged_launch(staged, &out, &call->lse);
+    VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));
+    if (guard.problem) {
+        vea_guarded_launches launches = vea_guard_launches(&guard, &launch);
+        VEA_TRY(vea_start_guard_on_gpu(&guard, &launches, call->stream));
+        VEA_TRY(quantize_on_gpu(staged, problem, launches.has_int8 ? &launches.int8 : &launches.qk16,
+                                call->stream));
+        VEA_TRY(vea_launch_guarded(&launches, gpu, call->stream, after_quantizer));
+    } else {
+        VEA_TRY(quantize_on_gpu(staged, problem, &launch, call->stream));
+        VEA_TRY(vea_variant_launch(staged->variant, &launch, gpu, call->stream, after_quantizer));
+    }
+    return vea_mark_bad_lengths_on_gpu(&launch, gpu, call->stream);
 }
 
 vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
@@ -118,27 +171,16 @@ vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
     VEA_TRY(plan_call(variant, problem, options, call, &staged));
     VEA_TRY(check_outputs(&staged, problem, call));
     if (staged.plan.kv_is_kept)
-        VEA_TRY(vea_lay_out(&staged, VEA_KV_SHARE, "kept_kv", call->kept_kv));
-    const vea_tensor out = vea_view_by_head(call->out, problem->layout);
-    if (staged.device.kind == VEA_CPU) {
-        vea_pattern pattern = {0};
-        vea_status status = quantize_on_cpu(&staged, *problem, &pattern);
-        if (status == VEA_OK)
-            status = run_model(&staged, problem, &out, &call->lse);
-        vea_staged_release(&staged);
-        vea_pattern_release(&pattern);
-        return status;
-    }
-
-    const int32_t gpu = staged.device.index;
-    VEA_TRY(check_for_stream(&staged, problem));
-    VEA_TRY(vea_lay_out(&staged, workspace_share(&staged), "the workspace", call->workspace));
-    vea_launch launch = vea_staged_launch(&staged, &out, &call->lse);
-    VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));
-    VEA_TRY(vea_quantize_on_gpu(problem, &staged.plan, staged.parts, &launch, call->stream,
-                                vea_starts_early(variant, &launch) ? &launch.progress : NULL));
-    VEA_TRY(vea_variant_launch(variant, &launch, gpu, call->stream, !staged.plan.kv_is_kept));
-    return vea_mark_bad_lengths_on_gpu(&launch, gpu, call->stream);
+        VEA_TRY(lay_out_kept(&staged, "kept_kv", call->kept_kv));
+    if (staged.device.kind != VEA_CPU)
+        return attend_on_gpu(&staged, problem, call);
+    vea_guard_plan guard = {0};
+    vea_pattern pattern = {0};
+    const vea_status status = attend_on_cpu(&staged, *problem, call, &guard, &pattern);
+    vea_staged_release(&staged);
+    vea_staged_release(&guard.second);
+    vea_pattern_release(&pattern);
+    return status;
 }
 
 /* ---- Keeping K and V ---- */
@@ -151,22 +193,19 @@ static vea_status check_key_pattern(const vea_pattern *pattern, const vea_sizes 
                     others ? vea_feature_name(others & -others) : "a causal mask");
 }
 
-static vea_status fill_kept(vea_staged *staged, const vea_problem *problem, vea_buffer kept, void *stream) {
+static vea_status fill_kept(vea_staged *staged, vea_problem *problem, vea_buffer kept, void *stream) {
+    VEA_TRY(lay_out_kept(staged, "kept", kept));
     if (staged->device.kind == VEA_CPU) {
         vea_pattern pattern = {0};
-        VEA_TRY(vea_lay_out(staged, VEA_KV_SHARE, "kept", kept));
         memset(kept.data, 0, kept.bytes);
-        const vea_status status = quantize_on_cpu(staged, *problem, &pattern);
+        const vea_status status = quantize_on_cpu(staged, problem, &pattern);
         vea_staged_release(staged);
         vea_pattern_release(&pattern);
         return status;
     }
     const vea_tensor absent = {0};
     VEA_TRY(check_for_stream(staged, problem));
-    VEA_TRY(vea_lay_out(staged, VEA_KV_SHARE, "kept", kept));
-    const size_t used = vea_share_bytes(staged, VEA_KV_SHARE);
-    VEA_TRY(vea_lay_out(staged, VEA_CALL_SHARE, "kept",
-                        (vea_buffer){(char *)kept.data + used, kept.bytes - used}));
+    vea_lay_out(staged, VEA_CALL_SHARE, (char *)kept.data + vea_share_bytes(staged, VEA_KV_SHARE));
     const vea_launch launch = vea_staged_launch(staged, &absent, &absent);
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, staged->device.index, stream));
     return vea_quantize_on_gpu(problem, &staged->plan, staged->parts, &launch, stream, NULL);

@@ -21,8 +21,8 @@ static bool kernel_codes_q(const vea_staged *staged, const vea_problem *problem)
     const int32_t most_pooled = vea_given(&staged->parts[VEA_PART_Q_FACTORS]) ? 1 : plan->geometry.warp_rows;
     return staged->variant->codes_q && staged->device.kind != VEA_CPU && !plan->options.smooth_q &&
            plan->options.q_clip >= 1 && !vea_given(&staged->parts[VEA_PART_LSE_OFFSET]) &&
-           !staged->mask.bias.data && plan->q_pools.span <= most_pooled && vea_is_read_in_runs(&problem->q) &&
-           problem->q.shape[3] % 8 == 0;
+           !staged->mask.bias.data && plan->q_groups.span <= most_pooled &&
+           vea_is_read_in_runs(&problem->q) && problem->q.shape[3] % 8 == 0;
 }
 
 void vea_choose_parts(vea_staged *staged, const vea_problem *problem, bool wants_lse) {
@@ -43,6 +43,19 @@ void vea_choose_parts(vea_staged *staged, const vea_problem *problem, bool wants
     }
 }
 
+vea_operands vea_problem_operands(const vea_problem *problem) {
+    return (vea_operands){.q = vea_view_by_head(problem->q, problem->layout),
+                          .k = vea_view_by_head(problem->k, problem->layout),
+                          .v = vea_view_by_head(problem->v, problem->layout)};
+}
+
+vea_operands vea_call_operands(const vea_staged *staged, const vea_problem *problem) {
+    vea_operands operands =
+        staged->plan.keeps_qk ? vea_problem_operands(problem) : vea_staged_operands(staged);
+    operands.v = staged->parts[VEA_PART_V];
+    return operands;
+}
+
 static bool is_in(const vea_staged *staged, vea_share share, vea_part part) {
     const uint32_t of_kv = 1U << VEA_PART_V | 1U << VEA_PART_K_SCALE | 1U << VEA_PART_V_SCALE |
                            1U << VEA_PART_V_MEAN | 1U << VEA_PART_V_TILE_SCALE | 1U << VEA_PART_K_MEAN |
@@ -61,19 +74,21 @@ size_t vea_share_bytes(const vea_staged *staged, vea_share share) {
     return bytes;
 }
 
-vea_status vea_lay_out(vea_staged *staged, vea_share share, const char *name, vea_buffer buffer) {
-    const size_t needed = vea_share_bytes(staged, share);
-    const int alignment = staged->device.kind == VEA_CPU ? sizeof(float) : ALIGNMENT;
+vea_status vea_check_buffer(vea_device device, const char *name, vea_buffer buffer, size_t needed) {
+    const int alignment = device.kind == VEA_CPU ? sizeof(float) : ALIGNMENT;
     if (!buffer.data || buffer.bytes < needed || (uintptr_t)buffer.data % alignment)
         return vea_fail(VEA_INVALID, "%s has %zu bytes, and must have %zu, aligned to %d", name,
                         buffer.data ? buffer.bytes : 0, needed, alignment);
-    char *next = buffer.data;
+    return device.kind == VEA_CPU ? VEA_OK : vea_gpu_check_pointer(device.index, buffer.data, name);
+}
+
+void *vea_lay_out(vea_staged *staged, vea_share share, void *memory) {
+    char *next = memory;
     for (vea_part part = 0; part < VEA_PART_COUNT; part++) {
         if (is_in(staged, share, part)) {
             staged->parts[part].data = next;
             next += bytes_of(&staged->parts[part]);
         }
     }
-    return staged->device.kind == VEA_CPU ? VEA_OK
-                                          : vea_gpu_check_pointer(staged->device.index, buffer.data, name);
+    return next;
 }

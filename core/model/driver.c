@@ -4,6 +4,7 @@
 
 #include "cpu/tasks.h"
 #include "fail.h"
+#include "model/guard_check.h"
 #include "model/operands.h"
 #include "model/results.h"
 #include "model/vector/workspace.h"
@@ -23,8 +24,11 @@ typedef struct model_job {
 
 typedef struct q_block {
     vea_head_mask mask;
-    vea_span rows;      /* all of them, within the sequence, whether or not they exist */
-    bool holds_no_bias; /* its part of the Q tile's `bias` is all zeros */
+    vea_span rows;            /* all of them, within the sequence, whether or not they exist */
+    bool holds_no_bias;       /* its part of the Q tile's `bias` is all zeros */
+    vea_guard_block *guarded; /* NULL without the guard */
+    bool is_taken;            /* by this launch */
+    vea_block_check check;
 } q_block;
 
 typedef struct thread_scratch {
@@ -33,14 +37,29 @@ typedef struct thread_scratch {
     vea_totals totals;
     q_block blocks[MAX_BLOCKS];
     int32_t block_count;
-    int32_t first_wanted; /* a Q tile starts with a block, which may be before the work's first row */
+    vea_span wanted; /* of its rows: it has whole blocks, which may reach past the work's */
 } thread_scratch;
 
 static vea_range rows_of(const vea_window *work) {
     return (vea_range){work->row_from, work->row_from + work->rows};
 }
 
-/* A head's last rows come first, since under a causal mask they take longest. False if it has no rows. */
+static bool checks_blocks(const model_job *job) {
+    return job->launch->guard.blocks && !job->arithmetic->reads_floats;
+}
+
+static void place_block(const model_job *job, const vea_q_tile *q_tile, int32_t first_row, q_block *block) {
+    const vea_guard *guard = &job->launch->guard;
+    const vea_head_mask *head = &q_tile->head;
+    *block = (q_block){.rows = {first_row, first_row + q_tile->block_rows}};
+    if (guard->blocks)
+        block->guarded = &guard->blocks[vea_guard_index(head->mask, &head->sequence, head->head, first_row)];
+    block->is_taken = !block->guarded || vea_guard_takes(guard, block->guarded->reasons);
+    if (block->is_taken)
+        block->mask = vea_block_mask(head, block->rows, job->work, &job->vanishing);
+}
+
+/* A head's last rows come first, since under a causal mask they take longest. False if it has no work. */
 static bool place_q_tile(const model_job *job, int64_t index, thread_scratch *scratch) {
     const vea_window *work = job->work;
     const vea_mask *mask = &job->launch->mask;
@@ -56,19 +75,22 @@ static bool place_q_tile(const model_job *job, int64_t index, thread_scratch *sc
         (vea_head_mask){mask, place.sequence, work->head_from + (int32_t)(head % work->heads), false};
     q_tile->block_rows = job->arithmetic->block_rows;
     q_tile->tile_keys = job->arithmetic->tile_keys;
-    scratch->first_wanted = place.rows.from % q_tile->block_rows;
-    q_tile->first_row = place.rows.from - scratch->first_wanted;
-    q_tile->rows = place.rows.to - q_tile->first_row;
+    q_tile->first_row = place.rows.from - place.rows.from % q_tile->block_rows;
+    scratch->wanted = (vea_span){place.rows.from - q_tile->first_row, place.rows.to - q_tile->first_row};
+    scratch->block_count = (int32_t)vea_pieces(scratch->wanted.to, q_tile->block_rows);
+    q_tile->rows = scratch->wanted.to;
+    if (checks_blocks(job)) /* each row has a say in its block's precision */
+        q_tile->rows =
+            vea_smaller(scratch->block_count * q_tile->block_rows, place.sequence.rows - q_tile->first_row);
     q_tile->is_new = true;
-    scratch->block_count = (int32_t)vea_pieces(q_tile->rows, q_tile->block_rows);
+    bool any_taken = false;
     for (int32_t i = 0; i < scratch->block_count; i++) {
-        const vea_span rows = {q_tile->first_row + i * q_tile->block_rows,
-                               q_tile->first_row + (i + 1) * q_tile->block_rows};
-        scratch->blocks[i] =
-            (q_block){vea_block_mask(&q_tile->head, rows, work, &job->vanishing), rows, false};
-        q_tile->tiles_in_reach = vea_tiles_in_reach(job->arithmetic, &q_tile->head, rows).to;
+        place_block(job, q_tile, q_tile->first_row + i * q_tile->block_rows, &scratch->blocks[i]);
+        q_tile->tiles_in_reach =
+            vea_tiles_in_reach(job->arithmetic, &q_tile->head, scratch->blocks[i].rows).to;
+        any_taken |= scratch->blocks[i].is_taken;
     }
-    return true;
+    return any_taken;
 }
 
 static int64_t flat_head(const vea_q_tile *q_tile) {
@@ -148,7 +170,9 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
     memset(q_tile->kinds, 0, sizeof q_tile->kinds);
     for (int32_t i = 0; i < scratch->block_count; i++) {
         q_block *block = &scratch->blocks[i];
-        q_tile->kinds[i] = vea_visit_kind(job->arithmetic, &block->mask, block->rows, tile);
+        q_tile->kinds[i] = !block->is_taken
+                               ? VEA_TILE_SKIPPED
+                               : vea_visit_kind(job->arithmetic, &block->mask, block->rows, tile);
         if (q_tile->kinds[i] != VEA_TILE_SKIPPED)
             fill_biases(q_tile, block, q_tile->kinds[i] == VEA_TILE_FULL);
         visited |= q_tile->kinds[i] != VEA_TILE_SKIPPED;
@@ -157,6 +181,9 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
         return;
     fetch_scales(q_tile);
     vea_fetch_tile(job->operands, q_tile);
+    for (int32_t i = 0; i < scratch->block_count; i++)
+        if (q_tile->kinds[i] != VEA_TILE_SKIPPED && checks_blocks(job))
+            vea_check_tile(&scratch->blocks[i].check, q_tile);
     for (int32_t row = 0; row < q_tile->rows; row++) {
         if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
@@ -165,9 +192,34 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
     }
     job->arithmetic->steps[job->path](q_tile, &scratch->workspace);
     q_tile->is_new = false;
-    for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
+    for (int32_t row = scratch->wanted.from; row < scratch->wanted.to; row++)
         if (vea_q_tile_kind(q_tile, row) != VEA_TILE_SKIPPED)
             vea_capture_tile(job->arithmetic, q_tile, row);
+}
+
+/* The block's rows that this launch computes, counted from the Q tile's first. */
+static vea_span computed_rows(const vea_q_tile *q_tile, const q_block *block) {
+    const int32_t first = block->rows.from - q_tile->first_row;
+    return (vea_span){first, block->is_taken ? vea_smaller(first + q_tile->block_rows, q_tile->rows) : first};
+}
+
+static void end_part(const model_job *job, thread_scratch *scratch, q_block *block, int32_t part) {
+    const vea_span rows = computed_rows(&scratch->q_tile, block);
+    for (int32_t row = rows.from; row < rows.to; row++)
+        vea_add_part(job->arithmetic, &scratch->q_tile, part, row, &scratch->totals);
+    if (checks_blocks(job))
+        vea_check_part(&block->check, &scratch->q_tile, rows, part);
+}
+
+static void finish_block(const model_job *job, thread_scratch *scratch, const q_block *block) {
+    const vea_q_tile *q_tile = &scratch->q_tile;
+    const vea_span rows = computed_rows(q_tile, block);
+    if (block->guarded && checks_blocks(job))
+        block->guarded->reasons |=
+            vea_check_rows(&block->check, q_tile, &scratch->totals, rows, block->guarded->floor);
+    for (int32_t row = rows.from; row < rows.to; row++)
+        if (row >= scratch->wanted.from && row < scratch->wanted.to)
+            vea_finish_row(q_tile, &scratch->totals, job->work, row);
 }
 
 static void run_q_tile(const void *context, int64_t index, void *memory) {
@@ -188,11 +240,11 @@ static void run_q_tile(const void *context, int64_t index, void *memory) {
         for (int32_t tile = own.from > reach.from ? own.from : reach.from;
              tile < vea_smaller(own.to, reach.to) && !vea_interrupt_requested(); tile++)
             add_tile(job, scratch, tile);
-        for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
-            vea_add_part(job->arithmetic, q_tile, part, row, &scratch->totals);
+        for (int32_t i = 0; i < scratch->block_count; i++)
+            end_part(job, scratch, &scratch->blocks[i], part);
     }
-    for (int32_t row = scratch->first_wanted; row < q_tile->rows; row++)
-        vea_finish_row(q_tile, &scratch->totals, job->work, row);
+    for (int32_t i = 0; i < scratch->block_count; i++)
+        finish_block(job, scratch, &scratch->blocks[i]);
 }
 
 vea_status vea_model_run(const vea_arithmetic *arithmetic, const vea_launch *launch,
@@ -206,7 +258,8 @@ vea_status vea_model_run(const vea_arithmetic *arithmetic, const vea_launch *lau
                      .path = vea_cpu_path_in_use(),
                      .q_tiles_per_head = vea_row_block_count(&launch->mask, rows_of(work), VEA_Q_TILE_ROWS)};
     vea_finish_padding(launch, work);
-    vea_status status = vea_find_vanishing_heads(launch, operands, work, &job.vanishing);
+    vea_status status =
+        arithmetic->reads_floats ? VEA_OK : vea_find_vanishing_heads(launch, operands, work, &job.vanishing);
     if (status == VEA_OK)
         status = vea_run_tasks(run_q_tile, &job, job.q_tiles_per_head * work->batches * work->heads,
                                sizeof(thread_scratch));

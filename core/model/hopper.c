@@ -12,7 +12,7 @@ enum { TILE_KEYS = VEA_HOPPER_TILE_KEYS };
 
 /* From the integer scores in qk, sets qk, m, rescale and p. */
 static void weigh_integers(vea_q_tile *q_tile, int32_t row) {
-    const float row_slope = q_tile->q_scale[row] * (q_tile->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
+    const float row_slope = vea_hopper_row_slope(q_tile, row);
     float fitting = NAN; /* fminf passes over it */
     for (int32_t key = 0; key < TILE_KEYS; key++) {
         if (vea_q_tile_is_visible(q_tile, row, key))
@@ -70,7 +70,7 @@ static void step(vea_q_tile *q_tile, vea_workspace *workspace) {
 static void start_row(vea_q_tile *q_tile, int32_t row) {
     q_tile->carried[VEA_HOPPER_BIAS][row] = q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row] =
         VEA_HOPPER_NO_KEY_YET;
-    q_tile->m[row] = fmaf(VEA_HOPPER_NO_KEY_YET, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
+    q_tile->m[row] = vea_hopper_m(VEA_HOPPER_NO_KEY_YET);
     q_tile->d[0][row] = q_tile->q_scale[row] * 0; /* a NaN scale must reach lse, and P cannot carry it */
 }
 

@@ -10,39 +10,22 @@
 
 enum { TILE_KEYS = VEA_HOPPER_TILE_KEYS };
 
-static const float codes_per_nat = 11.5415603F; /* 8 log2(e) */
-static const float largest_bias = 0x1p121F;     /* in nats; its code stays under VEA_HOPPER_NO_KEY_YET */
-static const float far_bias = 0x1p18F;          /* from here on a bias is too coarse to add to */
-
-/* cap * tanh(logit / cap). Near 0 the exponential's form would cancel, so a series takes over. */
-static float capped(float logit, float cap, float inverse) {
-    const float y = logit * inverse;
-    if (fabsf(y) < 0x1p-4F)
-        return logit * fmaf(y * y, -1 / 3.0F, 1);
-    return fmaf(vea_rcp(vea_ex2(y * 2.88539008F) + 1), -2, 1) * cap;
-}
-
-VEA_ALWAYS_INLINE float row_slope(const vea_q_tile *q_tile, int32_t row) {
-    return q_tile->q_scale[row] * (q_tile->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
-}
+static const float far_bias = 0x1p18F; /* from here on a bias is too coarse to add to */
 
 /* Turns one key's scores into logits, in codes. */
 VEA_ALWAYS_INLINE void transform(const vea_q_tile *q_tile, int32_t key, int32_t from, int32_t to,
                                  float *restrict x) {
     const vea_launch *launch = q_tile->launch;
-    const float cap = (float)launch->mask.softcap * codes_per_nat;
+    const float cap = (float)launch->mask.softcap * VEA_HOPPER_CODES_PER_NAT;
     for (int32_t row = from; row < to; row++)
-        x[row] *= row_slope(q_tile, row) * q_tile->k_scale[key];
+        x[row] *= vea_hopper_row_slope(q_tile, row) * q_tile->k_scale[key];
     for (int32_t row = from; launch->key_offset && row < to; row++)
-        x[row] = fmaf(q_tile->key_offset[key], codes_per_nat, x[row]);
+        x[row] = fmaf(q_tile->key_offset[key], VEA_HOPPER_CODES_PER_NAT, x[row]);
     for (int32_t row = from; cap > 0 && row < to; row++)
         if (vea_q_tile_is_visible(q_tile, row, key))
-            x[row] = capped(fmaf(q_tile->lse_offset[row], codes_per_nat, x[row]), cap, 1 / cap);
-    for (int32_t row = from; vea_q_tile_kind(q_tile, from) == VEA_TILE_BIASED && row < to; row++) {
-        const float bias = q_tile->bias[key][row];
-        x[row] =
-            fmaf(fabsf(bias) > largest_bias ? copysignf(largest_bias, bias) : bias, codes_per_nat, x[row]);
-    }
+            x[row] = vea_hopper_capped(fmaf(q_tile->lse_offset[row], VEA_HOPPER_CODES_PER_NAT, x[row]), cap);
+    for (int32_t row = from; vea_q_tile_kind(q_tile, from) == VEA_TILE_BIASED && row < to; row++)
+        x[row] = vea_hopper_biased(x[row], q_tile->bias[key][row]);
 }
 
 VEA_ALWAYS_INLINE void weigh(vea_q_tile *q_tile, vea_workspace *workspace, int32_t from, int32_t to) {
@@ -61,11 +44,11 @@ VEA_ALWAYS_INLINE void weigh(vea_q_tile *q_tile, vea_workspace *workspace, int32
 #pragma omp simd
         for (int32_t row = from; row < to; row++) {
             x[row] = vea_q_tile_is_visible(q_tile, row, key) ? x[row] : -INFINITY;
-            top[row] = ((x[row] > top[row]) | (x[row] != x[row])) ? x[row] : top[row];
+            top[row] = vea_higher(top[row], x[row]);
         }
     }
     for (int32_t row = from; row < to; row++) {
-        const float own = transforms ? 1 : row_slope(q_tile, row) * q_tile->k_scale[0];
+        const float own = transforms ? 1 : vea_hopper_row_slope(q_tile, row) * q_tile->k_scale[0];
         slope[row] = own == 0 ? 0x1p-149F : own; /* 0 would make NaN of a hidden key */
         const float fitting = vea_hopper_fitting_bias(top[row], slope[row]);
         const float deepest = q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row] + VEA_HOPPER_DEEPEST_TILE;

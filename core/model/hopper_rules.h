@@ -12,6 +12,7 @@ enum { VEA_HOPPER_BLOCK_ROWS = 64, VEA_HOPPER_TILE_KEYS = 128 };
 _Static_assert((int)VEA_HOPPER_TILE_KEYS <= (int)VEA_MAX_TILE_KEYS, "a q_tile must hold a tile");
 
 #define VEA_HOPPER_CODES_PER_OCTAVE 8.0F
+#define VEA_HOPPER_CODES_PER_NAT 11.5415603F /* 8 log2(e) */
 #define VEA_HOPPER_TOP_CODE 126.0F
 #define VEA_HOPPER_DEEPEST_TILE 256.0F
 #define VEA_HOPPER_NO_KEY_YET 0x1p126F
@@ -29,6 +30,29 @@ static inline bool vea_hopper_weighs_floats(const vea_q_tile *q_tile, int32_t ro
     return vea_has_wide_qk(q_tile->launch) || vea_hopper_transforms(q_tile, row);
 }
 
+/* A logit in codes for each unit of score and of k_scale. */
+static inline float vea_hopper_row_slope(const vea_q_tile *q_tile, int32_t row) {
+    return q_tile->q_scale[row] * (q_tile->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE);
+}
+
+static inline float vea_hopper_m(float bias) {
+    return fmaf(bias, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
+}
+
+/* cap * tanh(logit / cap). Near 0 the exponential's form would cancel, so a series takes over. */
+static inline float vea_hopper_capped(float logit, float cap) {
+    const float y = logit * (1 / cap);
+    if (fabsf(y) < 0x1p-4F)
+        return logit * fmaf(y * y, -1 / 3.0F, 1);
+    return fmaf(vea_rcp(vea_ex2(y * 2.88539008F) + 1), -2, 1) * cap;
+}
+
+/* A logit in codes, plus a problem's bias in nats. */
+static inline float vea_hopper_biased(float logit, float bias) {
+    const float largest = 0x1p121F; /* its code stays under VEA_HOPPER_NO_KEY_YET */
+    return fmaf(fabsf(bias) > largest ? copysignf(largest, bias) : bias, VEA_HOPPER_CODES_PER_NAT, logit);
+}
+
 /* The largest FP32 bias that keeps score * slope + bias at or under the top code. */
 static inline float vea_hopper_fitting_bias(float score, float slope) {
     const double product = (double)score * slope; /* exact */
@@ -44,7 +68,7 @@ static inline void vea_hopper_follow(vea_q_tile *q_tile, int32_t row, float fitt
     float *old = &q_tile->carried[VEA_HOPPER_BIAS][row],
           *lowest = &q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row];
     q_tile->rescale[row] = vea_ex2((bias - *old) / VEA_HOPPER_CODES_PER_OCTAVE);
-    q_tile->m[row] = fmaf(bias, -1 / VEA_HOPPER_CODES_PER_OCTAVE, VEA_HOPPER_M_AT_BIAS_0);
+    q_tile->m[row] = vea_hopper_m(bias);
     *lowest = fminf(*lowest, fitting);
     *old = bias;
 }

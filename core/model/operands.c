@@ -114,6 +114,14 @@ void vea_fetch_tile(const vea_operands *operands, vea_q_tile *q_tile) {
     else
         copy_rows(q_tile->k, q_tile, &operands->k, kv_head, first_key, q_tile->real_keys,
                   q_tile->launch->padded_dim);
+    if (!q_tile->launch->v_scale) {
+        for (int32_t key = 0; key < q_tile->real_keys; key++)
+            vea_load_f32(
+                operands->v.dtype,
+                vea_row_at(&operands->v, VEA_BHND, q_tile->head.sequence.batch, kv_head, first_key + key),
+                operands->v.stride[3], operands->v.shape[3], q_tile->wide_v[key]);
+        return;
+    }
     if (operands->v_packed)
         copy_packed(q_tile, &operands->v, kv_head, first_key);
     else

@@ -36,7 +36,10 @@ typedef struct vea_q_tile { // NOLINT(clang-analyzer-optin.performance.Padding):
         int8_t k[VEA_MAX_TILE_KEYS * VEA_MAX_CHANNELS];
         float wide_k[VEA_MAX_TILE_KEYS][VEA_MAX_CHANNELS];
     };
-    uint8_t v[VEA_MAX_CHANNELS][VEA_MAX_TILE_KEYS];
+    union {
+        uint8_t v[VEA_MAX_CHANNELS][VEA_MAX_TILE_KEYS];
+        float wide_v[VEA_MAX_TILE_KEYS][VEA_MAX_CHANNELS];
+    };
     float q_scale[VEA_Q_TILE_ROWS], lse_offset[VEA_Q_TILE_ROWS];
     float k_scale[VEA_MAX_TILE_KEYS], key_offset[VEA_MAX_TILE_KEYS];
     float bias[VEA_MAX_TILE_KEYS][VEA_Q_TILE_ROWS]; /* -inf at a hidden key */
@@ -63,6 +66,7 @@ struct vea_arithmetic {
     int32_t block_rows, tile_keys, d_parts;
     vea_dtype pv_dtype;
     bool visits_for_absent_rows; /* a block also visits the tiles that rows past the last would see */
+    bool reads_floats;           /* nothing is quantized, so it hides no faint key and needs no check */
     void (*start_row)(vea_q_tile *q_tile, int32_t row); /* sets m, d and what is carried */
     /* One tile's work for the blocks that visit it, on each vea_cpu_path. */
     void (*steps[VEA_CPU_PATH_COUNT])(vea_q_tile *q_tile, vea_workspace *workspace);
@@ -75,6 +79,19 @@ static inline vea_tile_kind vea_q_tile_kind(const vea_q_tile *q_tile, int32_t ro
 
 static inline bool vea_q_tile_is_visible(const vea_q_tile *q_tile, int32_t row, int32_t key) {
     return q_tile->bias[key][row] != -__builtin_inff();
+}
+
+/* Where the head's channels start in v_scale and v_mean. */
+static inline int64_t vea_first_channel(const vea_q_tile *q_tile) {
+    const vea_launch *launch = q_tile->launch;
+    return ((int64_t)q_tile->head.sequence.index * launch->kv_heads +
+            vea_kv_head(launch, q_tile->head.head)) *
+           launch->v_dim;
+}
+
+/* The larger, or a NaN if either is one. */
+static inline float vea_higher(float a, float b) {
+    return ((b > a) | (b != b)) ? b : a;
 }
 
 /* The exact dot product of a row with one of the tile's real keys. */

@@ -94,18 +94,18 @@ void vea_finish_row(const vea_q_tile *q_tile, const vea_totals *totals, const ve
     if (launch->capture.reciprocal && captured_at >= 0)
         launch->capture.reciprocal[captured_at] = reciprocal;
 
-    const int64_t first =
-        ((int64_t)sequence->index * launch->kv_heads + vea_kv_head(launch, head)) * launch->v_dim;
+    const int64_t first = vea_first_channel(q_tile);
     float values[VEA_MAX_CHANNELS];
     for (int32_t channel = 0; channel < launch->v_dim; channel++) {
         float value = (totals->ro[row][channel] * (reciprocal * totals->v_unit[row])) *
-                      launch->v_scale[first + channel];
+                      (launch->v_scale ? launch->v_scale[first + channel] : 1);
         if (launch->v_mean)
             value = fmaf(launch->v_mean[first + channel], keys_share, value);
         values[channel] = totals->has_visible_key[row] ? value : 0;
     }
     /* A NaN in K or V shows in V's scales alone. */
-    const float lse = (log2f(total) + m) * (float)M_LN2 + offset + launch->v_scale[first] * 0;
+    const float lse =
+        (log2f(total) + m) * (float)M_LN2 + offset + (launch->v_scale ? launch->v_scale[first] * 0 : 0);
     const float without_keys = launch->mask.sinks ? launch->mask.sinks[head] : -INFINITY;
     store_row(launch, work, sequence->batch, head, query, values,
               totals->has_visible_key[row] ? lse : without_keys);

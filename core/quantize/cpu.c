@@ -82,8 +82,9 @@ static vea_status run_passes(const vea_cpu_quantizer *quantizer) {
         {quantizer, surveys, vea_survey_chunk, VEA_PART_V, CHUNK_KEYS},
         {quantizer, has_kv, vea_summarise_head, VEA_PART_K, WHOLE_HEAD},
         {quantizer, has_kv && vea_given(&parts[VEA_PART_K]), vea_code_span, VEA_PART_K, plan->k_groups.span},
-        {quantizer, has_kv, vea_code_values, VEA_PART_V, plan->k_groups.span},
-        {quantizer, vea_given(&parts[VEA_PART_Q]), vea_code_span, VEA_PART_Q, plan->q_pools.span},
+        {quantizer, has_kv && vea_given(&parts[VEA_PART_V]), vea_code_values, VEA_PART_V,
+         plan->k_groups.span},
+        {quantizer, vea_given(&parts[VEA_PART_Q]), vea_code_span, VEA_PART_Q, plan->q_groups.span},
         {quantizer, plan->options.smooth_q, vea_find_key_offsets, VEA_PART_K, CHUNK_KEYS},
     };
     for (const quantize_pass *pass = passes; pass < passes + sizeof passes / sizeof passes[0]; pass++) {

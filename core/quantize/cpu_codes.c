@@ -78,11 +78,7 @@ VEA_ALWAYS_INLINE void vea_code_span_body(const vea_piece *piece) {
     const vea_quantize_plan *plan = piece->quantizer->plan;
     const vea_mask *mask = &piece->quantizer->mask;
     const bool is_q = piece->operand == VEA_PART_Q, sound = !is_spoiled(piece);
-    const vea_tensor *flag = &plan->options.per_row_if;
-    const vea_groups span = is_q ? plan->q_pools : plan->k_groups;
-    const vea_groups pools = is_q && vea_given(flag) && *(const uint8_t *)flag->data
-                                 ? (vea_groups){span.span, span.span, 1}
-                                 : span;
+    const vea_groups groups = is_q ? plan->q_groups : plan->k_groups;
     const float clip = (float)(is_q ? plan->options.q_clip : plan->options.k_clip);
 
     channel_row values;
@@ -91,26 +87,26 @@ VEA_ALWAYS_INLINE void vea_code_span_body(const vea_piece *piece) {
     for (int32_t row = piece->from; sound && row < piece->to; row++) {
         if (!vea_counts(piece, row))
             continue;
-        uint32_t *own = &largest[row / pools.run % pools.ways];
+        uint32_t *own = &largest[row / groups.run % groups.ways];
         load_changed_row(piece, row, values);
         *own = largest_in_row(*own, values, piece->channels);
     }
-    for (int32_t way = 0; way < pools.ways; way++)
+    for (int32_t way = 0; way < groups.ways; way++)
         scales[way] = scale_for(plan, full_scale(largest[way], clip), &factors[way]);
     for (int32_t row = piece->from; sound && row < piece->to; row++) {
-        if (!vea_counts(piece, row) || isnan(scales[row / pools.run % pools.ways]))
+        if (!vea_counts(piece, row) || isnan(scales[row / groups.run % groups.ways]))
             continue;
         load_changed_row(piece, row, values);
-        store_codes(piece, row, values, factors[row / pools.run % pools.ways]);
+        store_codes(piece, row, values, factors[row / groups.run % groups.ways]);
     }
 
     float *stored = piece->quantizer->parts[is_q ? VEA_PART_Q_SCALE : VEA_PART_K_SCALE].data;
     if (is_q && plan->q_groups.span == 1)
         for (int32_t row = piece->from; row < piece->to; row++)
             stored[flat_head(piece, mask->heads, piece->head) * mask->q_len + piece->first + row] =
-                scales[row / pools.run % pools.ways];
+                scales[row / groups.run % groups.ways];
     else
-        memcpy(stored + piece->index * pools.ways, scales, pools.ways * sizeof *scales);
+        memcpy(stored + piece->index * groups.ways, scales, groups.ways * sizeof *scales);
     if (is_q)
         store_lse_offsets(piece);
 }

@@ -177,7 +177,7 @@ void vea_summarise_head(const vea_piece *k) {
     float *v_scale = vea_channels_of(k, VEA_PART_V_SCALE, k->kv_index);
     channel_row k_mean = {0};
     summary->spoiled = !k->quantizer->plan->keeps_qk && !summarise_k(k, k_mean);
-    summary->spoiled |= !summarise_v(&v, summary, v_scale);
+    summary->spoiled |= v_scale && !summarise_v(&v, summary, v_scale);
     summary->spoiled &= !k->quantizer->plan->options.one_pass; /* the tiles' scales will tell */
     find_factors(k, summary);
 

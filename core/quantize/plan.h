@@ -29,6 +29,7 @@ typedef enum vea_part {
     VEA_PART_SPLITS,
     VEA_PART_WORKSPACE,
     VEA_PART_COUNTER,
+    VEA_PART_GUARD, /* on the CPU too */
     VEA_PART_COUNT
 } vea_part;
 
@@ -39,7 +40,6 @@ typedef struct vea_quantize_plan {
     vea_geometry geometry;
     int32_t padded_v_dim;
     vea_groups q_groups, k_groups;
-    vea_groups q_pools; /* the rows whose largest magnitude Q's scales follow, unless per_row_if is set */
     vea_dtype qk_dtype; /* of the codes */
     bool keeps_qk;      /* Q and K have that dtype already */
     bool scales_v_tiles;

@@ -215,13 +215,14 @@ enum {
     EVERY_PROBLEM = VEA_FEATURE_WINDOW | VEA_FEATURE_MASK | VEA_FEATURE_BIAS | VEA_FEATURE_BLOCK_MASK |
                     VEA_FEATURE_Q_LENS | VEA_FEATURE_PACKED | VEA_FEATURE_SOFTCAP | VEA_FEATURE_SINKS |
                     VEA_FEATURE_V_DIM | VEA_FEATURE_Q_GRANULARITY | VEA_FEATURE_OUT_DTYPE |
-                    VEA_FEATURE_SPLITS | VEA_FEATURE_ONE_PASS
+                    VEA_FEATURE_SPLITS | VEA_FEATURE_ONE_PASS | VEA_FEATURE_GUARD
 };
 
 const vea_variant vea_hopper = {
     VEA_DESCRIBE("hopper", "wgmma, FP32 partial sums; the fastest, and right on the hard cases", "hopper",
                  256, EVERY_PROBLEM | VEA_FEATURE_BALANCE | VEA_FEATURE_ROTATE | VEA_FEATURE_SMOOTH_Q, 1,
-                 .v_range = 448, .q_clip = 1, .k_clip = 1, .smooth_k = true, .granularity = VEA_PER_THREAD),
+                 .v_range = 448, .q_clip = 1, .k_clip = 1, .smooth_k = true, .one_pass = true, .guard = true,
+                 .granularity = VEA_PER_THREAD),
     .arithmetic = &vea_hopper_arithmetic,
     .launcher = launch_persistent,
     .sets = int8_sets,
@@ -234,7 +235,8 @@ const vea_variant vea_hopper = {
 const vea_variant vea_hopper_qk16 = {
     VEA_DESCRIBE("hopper_qk16", "hopper with 16-bit Q and K; the most accurate", "hopper_qk16", 256,
                  EVERY_PROBLEM | VEA_FEATURE_WIDE_QK, VEA_SPLITS_AUTO, .v_range = 448, .q_clip = 1,
-                 .k_clip = 1, .smooth_k = true, .granularity = VEA_PER_BLOCK),
+                 .k_clip = 1, .smooth_k = true, .one_pass = true, .guard = true,
+                 .granularity = VEA_PER_BLOCK),
     .arithmetic = &vea_hopper_arithmetic,
     .launcher = launch_persistent,
     .sets = wide_sets,

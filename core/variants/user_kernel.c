@@ -14,6 +14,7 @@ typedef const char *own_launcher(const vea_launch *launch, int gpu, void *stream
 
 typedef struct user_variant {
     vea_variant variant;
+    vea_quantize_options defaults;
     vea_kernel_set sets[MAX_SETS];
     vea_image images[VEA_BUILD_COUNT];
     own_launcher *launchers[VEA_BUILD_COUNT];
@@ -43,6 +44,9 @@ static vea_status check_contract(const vea_user_kernel *kernel) {
                         "kernel '%s' was compiled for version %d of the contract, and this vea has version "
                         "%d: compile it again",
                         kernel->name, kernel->contract_version, VEA_CONTRACT_VERSION);
+    if (kernel->features & VEA_FEATURE_GUARD)
+        return vea_fail(VEA_UNSUPPORTED, "kernel '%s' states guard, which only built-in variants have",
+                        kernel->name);
     const uint32_t extra = kernel->features & ~kernel->like->info.features;
     const char *name = vea_feature_name(extra & -extra);
     if (extra)
@@ -139,6 +143,10 @@ static vea_status describe(const vea_user_kernel *kernel, user_variant *user) {
     variant->info.summary = "a user's kernel";
     const bool is_wide = kernel->like->info.features & VEA_FEATURE_WIDE_QK;
     variant->info.features = kernel->features | (is_wide ? VEA_FEATURE_WIDE_QK | VEA_FEATURE_ONE_PASS : 0);
+    user->defaults = *kernel->like->info.defaults;
+    user->defaults.one_pass &= (variant->info.features & VEA_FEATURE_ONE_PASS) != 0;
+    user->defaults.guard = false;
+    variant->info.defaults = &user->defaults;
     if (!(kernel->features & VEA_FEATURE_SPLITS))
         variant->info.default_splits = 1;
     if (kernel->launch != VEA_LAUNCH_LIKE)

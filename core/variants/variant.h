@@ -33,14 +33,13 @@ struct vea_variant {
 
 /* A variant's `info`. What follows `splits` initialises its default quantizer options. */
 #define VEA_DESCRIBE(own_name, own_summary, model, largest_head, own_features, splits, ...) \
-    .info = { \
-        (own_name), \
-        (own_summary), \
-        (model), \
-        (largest_head), \
-        (own_features), \
-        (splits), \
-        &(const vea_quantize_options){.one_pass = ((own_features)&VEA_FEATURE_WIDE_QK) != 0, __VA_ARGS__}}
+    .info = {(own_name), \
+             (own_summary), \
+             (model), \
+             (largest_head), \
+             (own_features), \
+             (splits), \
+             &(const vea_quantize_options){__VA_ARGS__}}
 
 /* Those that staging and the quantizer are compiled for, so no variant runs on more. */
 extern const int32_t vea_every_architecture[];

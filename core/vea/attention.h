@@ -53,13 +53,34 @@ typedef struct vea_run_options {
     vea_tensor into;                 /* optional: the output, on any device, with any strides */
     vea_dtype out_dtype;             /* bf16 (also for 0), f16 or f32; `into` must have it */
     int32_t splits;                  /* a count, VEA_SPLITS_AUTO, or 0 for the variant's default */
+    /* Optional: what vea_quantize made the inputs from, and with. The guard runs if those options have it.
+     * Without them the inputs are run as they are. */
+    const vea_problem *problem;
+    const vea_quantize_options *quantized_with;
 } vea_run_options;
+
+/* INT8 Q and K; 16-bit Q and K with FP8 P and V; FP32 throughout. */
+typedef enum vea_precision {
+    VEA_PRECISION_INT8,
+    VEA_PRECISION_QK16,
+    VEA_PRECISION_FULL,
+    VEA_PRECISION_COUNT
+} vea_precision;
+
+/* What a row gets for its `reasons`, in a variant whose Q and K are INT8 or not. */
+vea_precision vea_precision_for(uint32_t reasons, bool has_int8);
+
+/* The reason that decided it, such as "large_logits"; NULL if there is none. */
+const char *vea_reason_name(uint32_t reasons);
 
 typedef struct vea_run_result {
     vea_tensor out; /* in the layout of q */
     vea_tensor lse; /* f32 [batch, head, row] */
     vea_tensor checkpoints[VEA_CHECKPOINT_COUNT];
-    vea_selection computed, captured; /* the options' selections, resolved */
+    vea_selection computed, captured;      /* the options' selections, resolved */
+    vea_tensor reasons;                    /* with the guard: u8 [batch, head, row], on the CPU */
+    double precision[VEA_PRECISION_COUNT]; /* shares of the scores that causal masks, windows and lengths
+                                              leave */
 } vea_run_result;
 
 vea_status vea_run(const vea_variant *variant, const vea_inputs *inputs, const vea_run_options *options,
@@ -98,8 +119,9 @@ vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
 
 /* Quantizes K and V once, for many calls of vea_attention with the same variant and options. The problem
  * needs no q. Its pattern says which keys count, by kv_lens or by a mask [batch, 1 or KV heads, 1, keys], and
- * the calls must hide the others. The calls take the shapes and dtypes of their k and v, but not the values;
- * except that 16-bit K is read where it is. With NULL for kept->data, this only sets kept->bytes. */
+ * the calls must hide the others. With the guard the calls read their k and v too. Without it they take only
+ * their shapes and dtypes, except that 16-bit K is read where it is. With NULL for kept->data, this only sets
+ * kept->bytes. */
 vea_status vea_keep_kv(const vea_variant *variant, const vea_problem *problem,
                        const vea_quantize_options *options, vea_buffer *kept, void *stream);
 

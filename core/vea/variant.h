@@ -19,8 +19,9 @@ typedef enum vea_feature {
     VEA_FEATURE_SMOOTH_Q = 1 << 12,
     VEA_FEATURE_OUT_DTYPE = 1 << 13,
     VEA_FEATURE_SPLITS = 1 << 14,
-    VEA_FEATURE_WIDE_QK = 1 << 15, /* Q and K have 16 bits: such a variant takes no others */
-    VEA_FEATURE_ONE_PASS = 1 << 16 /* and so v_tile_scale. The feature above includes it */
+    VEA_FEATURE_WIDE_QK = 1 << 15,  /* Q and K have 16 bits: such a variant takes no others */
+    VEA_FEATURE_ONE_PASS = 1 << 16, /* and so v_tile_scale. The feature above includes it */
+    VEA_FEATURE_GUARD = 1 << 17     /* only built-in variants have it */
 } vea_feature;
 
 /* The field or option that needs it, such as "window" or "cu_seqlens"; NULL past the last. */
@@ -30,9 +31,8 @@ typedef struct vea_quantize_options {
     double v_range, q_clip, k_clip;
     bool smooth_k, smooth_v, smooth_q, balance, rotate, one_pass;
     vea_granularity granularity, q_granularity; /* the second, if set, overrides the first for Q */
-    /* Optional, with VEA_PER_ROW: one u8 on q's device, for a choice that is made there with no wait. If it
-     * is 0, each row gets the scale that its group has under `granularity`. */
-    vea_tensor per_row_if;
+    bool guard; /* more bits for the blocks of rows that need them: docs/guard.md. vea_quantize only checks it
+                 */
 } vea_quantize_options;
 
 enum { VEA_SPLITS_AUTO = -1, VEA_MAX_SPLITS = 256 };

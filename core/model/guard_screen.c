@@ -1,0 +1,112 @@
+/* The guard's first look at a problem: a few sampled rows of each KV head and its queries (docs/guard.md). */
+#include <math.h>
+
+#include "cpu/rows.h"
+#include "cpu/tasks.h"
+#include "model/hopper_rules.h"
+#include "quantize_job.h"
+#include "tensor/convert.h"
+
+typedef struct screen_job {
+    const vea_launch *launch;
+    const vea_screen_job *limits;
+    const vea_operands *floats;
+    const vea_window *work;
+} screen_job;
+
+typedef struct screened_head {
+    vea_sequence sequence;
+    int32_t kv_head;
+    const uint8_t *live;
+    int32_t live_count;
+    vea_span live_span;
+} screened_head;
+
+static void load_row(const vea_tensor *tensor, int32_t batch, int32_t head, int32_t row, float *values) {
+    vea_load_f32(tensor->dtype, vea_row_at(tensor, VEA_BHND, batch, head, row), tensor->stride[3],
+                 tensor->shape[3], values);
+}
+
+typedef struct channel_sizes {
+    float largest, smallest; /* of those that are not 0 */
+} channel_sizes;
+
+static channel_sizes sample_channels(const screened_head *head, const vea_tensor *tensor, bool centred) {
+    float row[VEA_MAX_CHANNELS], low[VEA_MAX_CHANNELS], high[VEA_MAX_CHANNELS];
+    const int64_t channels = tensor->shape[3];
+    for (int64_t channel = 0; channel < channels; channel++)
+        low[channel] = INFINITY, high[channel] = -INFINITY;
+    for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES && head->live_count > 0; sample++) {
+        const int32_t key = vea_sampled_key(head->live_span, sample);
+        if (!head->live[key])
+            continue;
+        load_row(tensor, head->sequence.batch, head->kv_head, head->sequence.first_key + key, row);
+        for (int64_t channel = 0; channel < channels; channel++) {
+            low[channel] = fminf(low[channel], row[channel]);
+            high[channel] = fmaxf(high[channel], row[channel]);
+        }
+    }
+    channel_sizes sizes = {0, INFINITY};
+    for (int64_t channel = 0; channel < channels; channel++) {
+        const float size =
+            centred ? 0.5F * high[channel] - 0.5F * low[channel] : fmaxf(high[channel], -low[channel]);
+        sizes.largest = fmaxf(sizes.largest, size);
+        sizes.smallest = size > 0 ? fminf(sizes.smallest, size) : sizes.smallest;
+    }
+    return sizes;
+}
+
+static float sample_queries(const screened_head *head, const vea_tensor *q, int32_t group) {
+    const vea_sequence *sequence = &head->sequence;
+    float row[VEA_MAX_CHANNELS], largest = 0;
+    for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES && sequence->rows > 0; sample++) {
+        load_row(q, sequence->batch, head->kv_head * group + sample % group,
+                 sequence->first_row + vea_sampled_key((vea_span){0, sequence->rows}, sample), row);
+        for (int64_t channel = 0; channel < q->shape[3]; channel++)
+            largest = fmaxf(largest, fabsf(row[channel]));
+    }
+    return largest;
+}
+
+static vea_guard_block screen(const screen_job *job, const screened_head *head, int32_t group) {
+    const vea_screen_job *limits = job->limits;
+    const channel_sizes of_v = sample_channels(head, &job->floats->v, limits->smooth_v);
+    const float spread = of_v.largest > 0 ? of_v.largest / of_v.smallest : 1;
+    const float product = sample_queries(head, &job->floats->q, group) *
+                          sample_channels(head, &job->floats->k, limits->smooth_k).largest;
+    vea_guard_block block = {.floor = fmaxf(limits->v_range * 0x1p-8F, spread * 0x1p-4F)};
+    if (job->launch->v_dim < VEA_FEW_CHANNELS || head->live_count < VEA_FEW_KEYS ||
+        (head->sequence.rows < VEA_FEW_ROWS && head->live_count <= VEA_KEYS_OF_FEW_ROWS))
+        block.reasons = VEA_FEW_NUMBERS;
+    else if (product * (job->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE) > limits->sampled_limit)
+        block.reasons = VEA_SAMPLED_LARGE_LOGITS;
+    return block;
+}
+
+static void screen_head(const void *context, int64_t index, void *scratch) {
+    const screen_job *job = context;
+    const vea_mask *mask = &job->launch->mask;
+    const vea_window *work = job->work;
+    screened_head head = {.sequence = vea_sequence_at(mask, (int32_t)(index / mask->kv_heads)),
+                          .kv_head = (int32_t)(index % mask->kv_heads),
+                          .live = scratch};
+    const int32_t group = mask->heads / mask->kv_heads, first_head = head.kv_head * group;
+    if (head.sequence.batch < work->batch_from || head.sequence.batch >= work->batch_from + work->batches ||
+        first_head + group <= work->head_from || first_head >= work->head_from + work->heads)
+        return;
+    vea_find_live_keys(mask, &head.sequence, head.kv_head, (vea_span){0, head.sequence.keys}, scratch);
+    for (int32_t key = 0; key < head.sequence.keys; key++) {
+        if (head.live[key])
+            head.live_span = (vea_span){head.live_count++ ? head.live_span.from : key, key + 1};
+    }
+    const vea_guard_block block = screen(job, &head, group);
+    for (int32_t member = first_head; member < first_head + group; member++)
+        for (int32_t row = 0; row < head.sequence.rows; row += VEA_GUARD_ROWS)
+            job->launch->guard.blocks[vea_guard_index(mask, &head.sequence, member, row)] = block;
+}
+
+vea_status vea_model_screen(const vea_launch *launch, const vea_screen_job *limits,
+                            const vea_operands *floats, const vea_window *work) {
+    return vea_run_tasks(screen_head, &(screen_job){launch, limits, floats, work},
+                         (int64_t)launch->mask.sequences * launch->kv_heads, launch->kv_len);
+}
