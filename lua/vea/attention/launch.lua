@@ -9,6 +9,8 @@ local inputs_module = require "vea.attention.inputs"
 local launch_registered = require "vea.attention.launch_registered"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
+local problems = require "vea.attention.problem"
 local selection = require "vea.attention.selection"
 local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
@@ -36,6 +38,9 @@ M.schema = options.merge(M.result_schema, {
 local CAPTURE_SCHEMA = options.merge(selection.tile_schema, { names = { type = "table" } })
 
 local has_announced_model = false
+
+--- Keeps the structs that a call points to alive for as long as the call is.
+local pointees = setmetatable({}, { __mode = "k" })
 
 --- The device that "auto" means: the GPU that holds the inputs, or else the first, or else the model.
 ---@param variant string
@@ -134,8 +139,9 @@ end
 ---@param inputs vea.Inputs
 ---@param settings table<string, any>
 ---@param caller string
+---@param guarded? boolean whether the guard runs, on the problem that the inputs were made from
 ---@return vea.Run
-function M.launch(variant, inputs, settings, caller)
+function M.launch(variant, inputs, settings, caller, guarded)
     local found = variants.quantizing(variant, caller)
     if getmetatable(inputs) and getmetatable(inputs).__name == "problem" then
         errors.raise(
@@ -162,6 +168,11 @@ function M.launch(variant, inputs, settings, caller)
             into = request.into and tensors.struct(request.into, caller .. ": into"),
         })
     )
+    local own = inputs.options and options.merge(inputs.options, { guard = found.features.guard and guarded == true })
+    if guarded then
+        pointees[call] = { problems.struct(assert(inputs.problem)), (problems.quantize_options(variant, own)) }
+        call.problem, call.quantized_with = unpack(pointees[call])
+    end
     local result = ffi.new("vea_run_result") --[[@as any]]
     core.call("vea_run", found.handle, struct, call, result)
     local out, captured = tensors.adopt(result.out), {}
@@ -175,7 +186,9 @@ function M.launch(variant, inputs, settings, caller)
         gpu = chosen.kind ~= C.VEA_CPU and variants.gpus()[chosen.index + 1] or nil,
         inputs = inputs,
         problem = inputs.problem,
-        options = inputs.options,
+        options = own,
+        precision = precision.shares(result),
+        reasons = tensors.adopt(result.reasons),
         out_dtype = request.out_dtype ~= "bf16" and request.out_dtype or nil,
         splits = resolved_splits(found, inputs, call.splits),
         out = settings.into or out,
@@ -197,7 +210,8 @@ function M.attend(variant, problem, settings, caller)
     local found = variants.find(variant)
     local own = options.pick(settings, found.options)
     if found.handle then
-        return M.launch(variant, problem:quantize(variant, own), settings, caller)
+        local inputs = problem:quantize(variant, own)
+        return M.launch(variant, inputs, settings, caller, options.merge(found.defaults, own).guard)
     end
     own = options.check(own, found.options, caller)
     return launch_registered.run(found, problem, own, request_of(found, settings, caller), caller)
@@ -212,7 +226,7 @@ function M.again(run, settings, variant)
     variant = variant or (variants.of_run(run) or {}).name or run.variant
     settings = options.merge(options.pick(run, M.result_schema), settings)
     if run.inputs then
-        return M.launch(variant, run.inputs, settings, "vea.run")
+        return M.launch(variant, run.inputs, settings, "vea.run", run.reasons ~= nil)
     end
     return M.attend(variant, run.problem, options.merge(run.options or {}, settings), "vea.attention")
 end

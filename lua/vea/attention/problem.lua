@@ -77,6 +77,7 @@ end
 --- `balance`: even out each channel's size in Q and in K. `rotate`: mix the channels of both.
 --- `smooth_q`: subtract Q's mean, which comes back as a bias for each key.
 --- `one_pass`: read K and V once. Their means come from a sample, and V has a scale for each tile.
+--- `guard`: in `vea.attention`, give more bits to the rows that need them. Inputs are run as they are.
 ---@param variant? string by default, the one that `vea.attention` takes
 ---@param given? table<string, any>
 ---@return vea.Inputs
@@ -88,7 +89,7 @@ function Problem:quantize(variant, given)
     local made = core.struct("vea_inputs")
     core.call("vea_quantize", variants.find(variant).handle, struct, settings_struct, made)
     local inputs = inputs_module.adopt(made, self)
-    inputs.variant, inputs.options = variant, settings
+    inputs.variant, inputs.options, settings.guard = variant, settings, nil
     return inputs
 end
 

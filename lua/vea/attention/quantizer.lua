@@ -22,10 +22,11 @@ M.schema = {
     balance = SWITCH,
     rotate = SWITCH,
     one_pass = SWITCH,
+    guard = SWITCH,
 }
 
 --- The options that only some variants take. Settings list them only where they are on, or were.
-M.features = { "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
+M.features = { "balance", "guard", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
 --- Settings as a file stores them: with every switch, so that no later default can change their meaning.
 --- It also reads a file's settings. Releases left out only the switches that were off or did not exist.
