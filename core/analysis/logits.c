@@ -65,7 +65,8 @@ static vea_status convert(const vea_head *head, void *context) {
     shared_job *job = context;
     const vea_tensor *qk = job->qk;
     job->head = head;
-    VEA_TRY(vea_head_check_quantized(head));
+    if (!head->variant)
+        return vea_fail(VEA_INVALID, "this analysis needs a variant, for its tiles");
     if (qk->dtype != VEA_F32 || qk->device.kind != VEA_CPU || qk->rank != 3 || job->first_tile < 0 ||
         qk->shape[1] != head->rows.to - head->rows.from || qk->shape[2] != head->geometry.tile_keys)
         return vea_fail(VEA_INVALID, "qk must be f32 [tile, %d, %d] on the CPU, from tile 0 or a later one",

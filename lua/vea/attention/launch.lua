@@ -168,9 +168,11 @@ function M.launch(variant, inputs, settings, caller, guarded)
             into = request.into and tensors.struct(request.into, caller .. ": into"),
         })
     )
-    local own = inputs.options and options.merge(inputs.options, { guard = found.features.guard and guarded == true })
+    local own = inputs.options
+        and options.merge(inputs.options, { guard = found.features.guard and guarded == true })
     if guarded then
-        pointees[call] = { problems.struct(assert(inputs.problem)), (problems.quantize_options(variant, own)) }
+        pointees[call] =
+            { problems.struct(assert(inputs.problem)), (problems.quantize_options(variant, own)) }
         call.problem, call.quantized_with = unpack(pointees[call])
     end
     local result = ffi.new("vea_run_result") --[[@as any]]

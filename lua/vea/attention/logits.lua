@@ -1,8 +1,10 @@
 --- The `qk` checkpoint in nats. A variant with no inputs captures it so.
 
 local core = require "vea.base.core"
+local precision = require "vea.attention.precision"
 local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
+local variants = require "vea.attention.variants"
 
 local M = {}
 
@@ -11,9 +13,16 @@ local M = {}
 ---@param head integer
 ---@param qk vea.Tensor [tile, row, key], changed in place
 local function convert(run, batch, head, qk)
-    if run.inputs then
-        local place = subject.new(run, { batch = batch, head = head, rows = run.captured.rows })
-        core.call("vea_qk_to_logits", place, run.captured.tiles[1], tensors.struct(qk))
+    local rows = run.captured.rows
+    for _, part in
+        ipairs(run.inputs and precision.parts(run, { batch = batch, head = head, rows = rows }) or {})
+    do
+        local place, scores =
+            subject.new(run, part), qk:slice(1, part.rows[1] - rows[1], part.rows[2] - rows[1])
+        if not precision.view(run, part).inputs then
+            place.variant = variants.find(assert(subject.variant_for(run))).handle -- for its tiles
+        end
+        core.call("vea_qk_to_logits", place, run.captured.tiles[1], tensors.struct(scores))
     end
 end
 

@@ -5,13 +5,15 @@ local combining = require "vea.tensors.combining"
 local core = require "vea.base.core"
 local ffi = require "ffi"
 local options = require "vea.base.options"
+local printable = require "vea.base.printable"
+local text = require "vea.base.text"
 local variants = require "vea.attention.variants"
 
 ---@alias vea.Shares { int8: number, qk16: number, full: number }
 
 --- Adjacent rows of one head that had one precision for one reason.
 ---@class vea.PrecisionPart: vea.HeadRows
----@field precision string "int8", "qk16" or "full"
+---@field precision? string "int8", "qk16" or "full"
 ---@field reason? string why that is more than the variant's own
 
 local C = core.C
@@ -23,6 +25,13 @@ M.names = { "int8", "qk16", "full" }
 
 --- Each precision in words.
 M.labels = { int8 = "INT8", qk16 = "16-bit Q and K", full = "FP32" }
+
+local REASONS = {
+    large_logits = "the logits are too large for INT8",
+    huge_logits = "the logits are too large for 16 bits",
+    small_result = "the result is too small beside V for FP8",
+    few_numbers = "there are too few numbers for errors to average out",
+}
 
 local WIDE = "hopper_qk16"
 
@@ -51,35 +60,82 @@ end
 function M.describe(shares)
     local words = {}
     for _, name in ipairs(M.names) do
-        words[#words + 1] = shares[name] > 0 and ("%.3g%% %s"):format(100 * shares[name], M.labels[name]) or nil
+        words[#words + 1] = shares[name] > 0 and ("%.3g%% %s"):format(100 * shares[name], M.labels[name])
+            or nil
     end
     return table.concat(words, ", ")
 end
 
---- The parts of some rows of one head of a run that has inputs.
+--- Cuts some rows of one head where their precision changes. Without the guard that is nowhere.
 ---@param run vea.Run
 ---@param place vea.HeadRows
 ---@return vea.PrecisionPart[]
 function M.parts(run, place)
+    if not run.reasons then
+        return { place }
+    end
     local from, to = unpack(place.rows)
     local corner, parts = run.computed, {}
-    local reasons = run.reasons
-        and run.reasons[place.batch - corner.batch[1]][place.head - corner.head[1]]
-            :slice(0, from - corner.rows[1], to - corner.rows[1])
-            :bytes()
+    local of_head = run.reasons[place.batch - corner.batch[1]][place.head - corner.head[1]]
+    local reasons = of_head:slice(0, from - corner.rows[1], to - corner.rows[1]):bytes()
     for row = from, to - 1 do
-        local bits = reasons and reasons:byte(row - from + 1) or 0
+        local bits = reasons:byte(row - from + 1)
         local name, last = C.vea_reason_name(bits), parts[#parts]
         local reason = name ~= nil and ffi.string(name) or nil
         if last and last.reason == reason then
             last.rows[2] = row + 1
         else
             local precision = M.names[tonumber(C.vea_precision_for(bits, run.inputs.q.dtype == "i8")) + 1]
-            parts[#parts + 1] = options.merge(place, { rows = { row, row + 1 }, precision = precision, reason = reason })
+            parts[#parts + 1] =
+                options.merge(place, { rows = { row, row + 1 }, precision = precision, reason = reason })
         end
     end
     return parts
 end
+
+--- Whether the guard gave any row more bits.
+---@param run vea.Run
+---@return boolean
+function M.is_mixed(run)
+    return run.reasons ~= nil and run.reasons:max() > 0
+end
+
+local Promoted = { __name = "promoted" }
+local MOST_SHOWN = 12
+
+--- The parts of a selection that got more bits than the variant's own.
+---@param run vea.Run
+---@param selection table<string, integer[]>
+---@return vea.PrecisionPart[]
+function M.promoted(run, selection)
+    local list = {}
+    for batch = selection.batch[1], selection.batch[2] - 1 do
+        for head = selection.head[1], selection.head[2] - 1 do
+            for _, part in ipairs(M.parts(run, { batch = batch, head = head, rows = selection.rows })) do
+                list[#list + 1] = part.reason and part
+            end
+        end
+    end
+    return setmetatable(list, Promoted)
+end
+
+---@param list vea.PrecisionPart[]
+---@return string
+function Promoted.__tostring(list)
+    local rows = {}
+    for index = 1, math.min(#list, MOST_SHOWN) do
+        local part = list[index]
+        local range = ("%d to %d"):format(part.rows[1], part.rows[2] - 1)
+        rows[index] = { part.batch, part.head, range, M.labels[part.precision], REASONS[part.reason] }
+    end
+    local header = { "batch", "head", "rows", "precision", "why" }
+    return #list == 0 and "The guard gave no rows more bits."
+        or "The guard gave these rows more bits:\n"
+            .. text.table(rows, { header = header, align = "rrlll", indent = "  " })
+            .. (#list > #rows and ("\n  and %d more"):format(#list - #rows) or "")
+end
+
+printable.guard(Promoted)
 
 --- For each run's inputs, those of its 16-bit blocks.
 local wide_inputs = setmetatable({}, { __mode = "k" })
@@ -98,13 +154,17 @@ local function widened(run)
     return wide_inputs[run.inputs]
 end
 
---- The run as the analyses must see its rows of one precision. In FP32 nothing is quantized, so it has no
---- inputs.
+--- The run as the analyses must see some rows that have one precision. In FP32 nothing is quantized, so it
+--- then has no inputs.
 ---@param run vea.Run
----@param precision string
+---@param place vea.HeadRows
 ---@return vea.Run
-local function view_at(run, precision)
-    local view = options.merge(run)
+function M.view(run, place)
+    if not run.reasons then
+        return run
+    end
+    local view, first_row = options.merge(run), { place.rows[1], place.rows[1] + 1 }
+    local precision = M.parts(run, options.merge(place, { rows = first_row }))[1].precision
     view.reasons = nil
     if precision == "full" then
         view.inputs, view.arithmetic, view.splits = nil, "full", nil
@@ -114,29 +174,16 @@ local function view_at(run, precision)
     return view
 end
 
---- Iterates over the pieces of a place that each have one precision: the view of the run, and the piece.
----@param run vea.Run
----@param place vea.HeadRows
----@return fun(): vea.Run?, vea.HeadRows
-function M.pieces(run, place)
-    local parts, index = run.reasons and M.parts(run, place) or { place }, 0
-    return function()
-        index = index + 1
-        local part = parts[index] --[[@as any]]
-        return part and (run.reasons and view_at(run, part.precision) or run), part
-    end
-end
-
---- Joins the tensors that `make` gives for each piece of a place, along their axis of rows.
+--- Joins the tensors that `make` gives for each part of a place, along their axis of rows.
 ---@param run vea.Run
 ---@param place vea.HeadRows
 ---@param axis integer
----@param make fun(view: vea.Run, piece: vea.HeadRows): vea.Tensor, ...
+---@param make fun(view: vea.Run, part: vea.HeadRows): vea.Tensor, ...
 ---@return vea.Tensor ...
 function M.joined(run, place, axis, make)
     local columns = {}
-    for view, piece in M.pieces(run, place) do
-        for index, tensor in ipairs { make(view, piece) } do
+    for _, part in ipairs(M.parts(run, place)) do
+        for index, tensor in ipairs { make(M.view(run, part), part) } do
             columns[index] = columns[index] or {}
             table.insert(columns[index], tensor)
         end

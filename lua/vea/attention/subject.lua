@@ -1,11 +1,13 @@
 --- What the core's analyses take: one head of a run at a time.
 
 local core = require "vea.base.core"
+local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local fields = require "vea.attention.fields"
 local inputs_module = require "vea.attention.inputs"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local problem_module = require "vea.attention.problem"
 local selection = require "vea.attention.selection"
 local variants = require "vea.attention.variants"
@@ -29,10 +31,12 @@ function M.variant_for(run)
 end
 
 --- A vea_subject. Keep the run alive while it is in use. A run with no inputs gives its problem alone.
+--- The rows must have one precision.
 ---@param run vea.Run|{ problem: vea.Problem }
 ---@param place vea.HeadRows
 ---@return any
 function M.new(run, place)
+    run = precision.view(run --[[@as vea.Run]], place)
     local inputs = run.inputs and inputs_module.struct(run.inputs, "run.inputs")
     local problem = run.problem and problem_module.struct(run.problem, "run.problem")
     local subject = core.struct("vea_subject", {
@@ -111,6 +115,13 @@ end
 ---@param place vea.HeadRows
 ---@return vea.Tensor?
 function M.lse_offset(run, place)
+    if run.reasons then
+        local function of_part(view, part)
+            return M.lse_offset(view, part)
+                or create.zeros({ part.rows[2] - part.rows[1], 1 }, { dtype = "f64" })
+        end
+        return (precision.joined(run, place, 0, of_part))
+    end
     local tensor = not run.softcap and run.inputs and run.inputs.lse_offset or nil
     local offsets = of_head(tensor, run.sizes.batch, run.sizes.heads, place.batch, place.head)
     return offsets and offsets:slice(0, place.rows[1], place.rows[2]):reshape { -1, 1 }

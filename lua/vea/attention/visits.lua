@@ -9,7 +9,9 @@ local ffi = require "ffi"
 local inputs_module = require "vea.attention.inputs"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local selection = require "vea.attention.selection"
+local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
 local variants = require "vea.attention.variants"
 
@@ -17,11 +19,32 @@ local M = {}
 
 local SIZE = { type = "integer", min = 1 }
 
+--- Under a bias, which tiles a block skips depends on its precision.
+---@param run vea.Run
+---@param given? table<string, any>
+---@return vea.Tensor
+local function of_mixed_run(run, given)
+    local part = selection.within(selection.struct(given or {}, "the tiles"), run.computed, "the tiles")
+    local _, shape = checkpoints.form(run, "m", part)
+    local kinds = create.zeros({ shape[1], shape[2], shape[4], shape[3] }, { dtype = "u8" })
+    local function of_part(view, place)
+        return M.tiles(view, options.merge(part, subject.part(place)))
+    end
+    for batch, head in subject.heads(part) do
+        local place = { batch = batch, head = head, rows = part.rows }
+        subject.head_of(kinds, part, place):copy(precision.joined(run, place, 2, of_part))
+    end
+    return kinds
+end
+
 --- u8 [batch, head, row, tile], on the CPU: 0 where the row's block skips the tile.
 ---@param run vea.Run
 ---@param part? table<string, any> `batch`, `head`, `rows` and `tiles`
 ---@return vea.Tensor
 function M.tiles(run, part)
+    if run.bias and precision.is_mixed(run) then
+        return of_mixed_run(run, part)
+    end
     local variant, geometry, sizes = run.inputs and variants.of_run(run), run.geometry, run.sizes
     local known = variant and variants.geometry(variant.name, sizes.head_dim, sizes.v_dim) or {}
     if not variant or known.block_rows ~= geometry.block_rows then

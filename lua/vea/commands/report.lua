@@ -28,6 +28,7 @@ local function configure(parser)
         :flag("--no-one-pass", "Judge it with a survey before that.")
         :target("one_pass")
         :action("store_false")
+    parser:flag("--no-guard", "Judge the bare arithmetic."):target("guard"):action("store_false")
     parser:option("--granularity", "Judge it with these groups."):choices { "block", "warp", "thread" }
     parser
         :option("--q-granularity", "Judge it with these groups for Q.")

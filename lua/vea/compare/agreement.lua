@@ -6,6 +6,7 @@ local errors = require "vea.base.errors"
 local logits = require "vea.attention.logits"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local search = require "vea.compare.search"
 local subject = require "vea.attention.subject"
 local tensors = require "vea.tensors.tensor"
@@ -122,6 +123,7 @@ end
 ---@param visited vea.Tensor
 ---@return { tile: integer, where: vea.Tensor, out: vea.Tensor, lse: vea.Tensor }[]
 local function partial_results(run, place, tiles, visited)
+    run = precision.view(run, place)
     local results, first, open = {}, run.captured.tiles[1], 1 --[[@as any]]
     for tile = tiles[2] <= run.captured.tiles[2] and tiles[2] - 1 or -1, math.max(tiles[1], first), -1 do
         local where = visited:slice(1, tile - first, tile - first + 1):gt(0) * open
@@ -249,7 +251,7 @@ end
 ---@param other vea.Run whose Q and K are allowed for, beside the first run's
 ---@param bits integer
 local function compare_head(pair, other, bits)
-    local a, b = unpack(pair.runs)
+    local a, b = precision.view(pair.runs[1], pair), precision.view(pair.runs[2], pair)
     -- The parts of a split each start from nothing.
     local is_whole = (a.splits or 1) == 1 and (b.splits or 1) == 1 and pair.step_keys < MOST_STEP_KEYS
     local of_logits, of_partials =
@@ -262,7 +264,7 @@ local function compare_head(pair, other, bits)
     local keys = of_logits or of_partials or of_maxima
     pair.steps = keys and { math.floor(keys[1] / pair.step_keys), math.ceil(keys[2] / pair.step_keys) }
         or { 0, 0 }
-    pair.tolerances = tolerances.find(a, other, pair, {
+    pair.tolerances = tolerances.find(a, precision.view(other, pair), pair, {
         bits = bits,
         knows_qk = a.inputs ~= nil and b.inputs ~= nil,
         step_keys = pair.step_keys,
@@ -352,8 +354,12 @@ function M.compare(a, b, bits, outside)
     local pair = { runs = { a, b }, step_keys = common_step(a, b), outside = outside } ---@type any
     for batch, head in subject.heads(part) do
         for _, rows in ipairs(row_ranges(a, b, part.rows)) do
-            pair.batch, pair.head, pair.rows = batch, head, rows
-            compare_head(pair, other, bits)
+            for _, of_a in ipairs(precision.parts(a, { batch = batch, head = head, rows = rows })) do
+                for _, of_both in ipairs(precision.parts(b, of_a)) do
+                    pair.batch, pair.head, pair.rows = batch, head, of_both.rows
+                    compare_head(pair, other, bits)
+                end
+            end
         end
     end
 end

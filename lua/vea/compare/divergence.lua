@@ -5,6 +5,7 @@ local errors = require "vea.base.errors"
 local fragments = require "vea.attention.fragments"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local printable = require "vea.base.printable"
 local search = require "vea.compare.search"
 local sides = require "vea.compare.sides"
@@ -241,6 +242,9 @@ local function differ_in_arithmetic(a, b)
         return a.geometry.tile_keys ~= b.geometry.tile_keys
     end
     local is_same = a.arithmetic == b.arithmetic and (a.arithmetic or a.variant == b.variant)
+    if (a.reasons == nil) ~= (b.reasons == nil) then
+        is_same = is_same and not precision.is_mixed(a) and not precision.is_mixed(b)
+    end
     return not is_same or a.splits ~= b.splits or a.out_dtype ~= b.out_dtype
 end
 

@@ -29,6 +29,12 @@ local variants = require "vea.attention.variants"
 
 local M = {}
 
+--- The guard's last resort does not use the tensor cores.
+local FP32_COST = 50
+
+--- Rows that the guard moves to 16 bits have had their K quantized for nothing.
+local UNUSED_INT8_COST = 0.05
+
 local BUILT_IN = {
     bits = 8,
     stages = { "q", "k", "p", "v", "accumulate", "output" },
@@ -106,9 +112,14 @@ end
 --- About how long a whole call takes with these options, where `hopper` with its defaults takes 1.
 ---@param name string
 ---@param settings table<string, any>
+---@param shares? vea.Shares what the guard made of a run, if that is known
 ---@return number
-function M.cost(name, settings)
+function M.cost(name, settings, shares)
     local added = settings.smooth_q and 0.3 or (settings.balance or settings.rotate) and 0.05 or 0
+    if shares and settings.guard then
+        local qk16 = TRAITS.hopper_qk16.cost + (M.of_variant(name).wide_qk and 0 or UNUSED_INT8_COST)
+        return shares.int8 + shares.qk16 * qk16 + shares.full * FP32_COST + added
+    end
     return (M.of_variant(name).cost or 1) + added
 end
 

@@ -8,6 +8,7 @@ local create = require "vea.tensors.create"
 local errors = require "vea.base.errors"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
+local precision = require "vea.attention.precision"
 local printable = require "vea.base.printable"
 local selection = require "vea.attention.selection"
 local stages = require "vea.explain.stages"
@@ -33,6 +34,7 @@ local trials = require "vea.explain.trials"
 ---@field labels table<string, string> their names in a report
 ---@field heads vea.HeadBudget[]
 ---@field worst_head vea.HeadBudget
+---@field promoted vea.PrecisionPart[] the rows that the guard gave more bits
 ---@field cause? string the code of a finding, if the worst head is far off
 ---@field without table<string, vea.Comparison> for a recipe: the total without each of its cache's fields
 ---@field remedies vea.Remedy[]
@@ -47,6 +49,7 @@ local M = {}
 local severity = stretches.severity
 
 local MOST_HEADS_SHOWN, BAR_WIDTH = 8, 24
+local MIXED_LABELS = { q = "Rounding Q", k = "Rounding K" }
 local NO_PROBLEM = "these inputs lead back to no problem, so the error is measured against the"
     .. " dequantized inputs, and q, k and v are 0"
 local OF_A_MODEL = "the stages describe the model of %s, not the kernel that ran, whose bits differ"
@@ -137,10 +140,12 @@ function M.of_run(run, given)
         stages = stages.names(source),
         labels = options.merge(
             { output = source.out.dtype .. " output" },
-            arithmetics.of(source).labels or {}
+            arithmetics.of(source).labels or {},
+            precision.is_mixed(source) and MIXED_LABELS or {}
         ),
         heads = {},
         without = {},
+        promoted = precision.promoted(run, part),
         against = run.problem and "problem" or "dequantized inputs",
     }
     if not run.problem then
@@ -218,6 +223,7 @@ function Budget:__tostring()
         lines[#lines + 1] = ("  without %-12s %.2e"):format(name, self.without[name].rel_l1)
     end
     lines[#lines + 1] = #self.heads > 1 and head_table(self) or nil
+    lines[#lines + 1] = self.promoted[1] and tostring(self.promoted)
     lines[#lines + 1] = self.advice
     return table.concat(lines, "\n")
 end

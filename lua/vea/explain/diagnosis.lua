@@ -7,6 +7,7 @@ local ffi = require "ffi"
 local findings = require "vea.explain.findings"
 local nonfinite = require "vea.explain.nonfinite"
 local options = require "vea.base.options"
+local precision = require "vea.attention.precision"
 local search = require "vea.compare.search"
 local selection = require "vea.attention.selection"
 local stages = require "vea.explain.stages"
@@ -28,6 +29,9 @@ local ACCOUNTED_FOR_BY = {
     v_smoothing = { "v_underflow" },
     unexplained = { "score_floor" },
 }
+
+--- The guard sees to these, so with it they are findings only in a head that is far off.
+local GUARDED = { v_underflow = true, lost_probability = true, coarse_scores = true }
 
 --- A NaN or infinity is reported where it first appears, and all else where it does most harm, or else
 --- where it is largest.
@@ -117,6 +121,23 @@ local function among(found, codes)
     end
 end
 
+--- Each hazard of one head, from the first of its parts that has it. FP32 has none.
+---@param run vea.Run
+---@param place vea.HeadRows
+---@param survey any
+---@param left_out table<string, boolean> by code
+---@return table[]
+local function hazards_of_parts(run, place, survey, left_out)
+    local found = {}
+    for _, part in ipairs(precision.parts(run, place)) do
+        local view = precision.view(run, part)
+        for _, hazard in ipairs(view.inputs and hazards(view, part, survey) or {}) do
+            found[#found + 1] = not (left_out[hazard.code] or among(found, { hazard.code })) and hazard or nil
+        end
+    end
+    return found
+end
+
 --- What is wrong with one head.
 ---@param run vea.Run
 ---@param place vea.HeadRows
@@ -125,12 +146,14 @@ end
 ---@param as_one_call? boolean
 ---@return table[]
 local function examine(run, place, survey, truth, as_one_call)
-    local found = survey and hazards(run, place, survey) or {}
-    found[#found + 1] = nonfinite.examine(run, place, among(found, { "score_floor" }) ~= nil)
     local out = subject.out(run, subject.part(place)):to("cpu")
     local stretch = trials.worst_stretch(out, truth, place.rows[1], as_one_call)
+    local is_near = stretches.score(stretch) <= stretches.bound
+    local found = survey and hazards_of_parts(run, place, survey, run.reasons and is_near and GUARDED or {})
+        or {}
+    found[#found + 1] = nonfinite.examine(run, place, among(found, { "score_floor" }) ~= nil)
     local is_spoilt = found[1] and search.nonfinite(out) > 0
-    if stretches.score(stretch) > stretches.bound and not is_spoilt then
+    if not is_near and not is_spoilt then
         local from, to = unpack(stretch.rows)
         local own_truth = truth:slice(2, from - place.rows[1], to - place.rows[1])
         local cause = causes.examine(run, options.merge(place, { rows = stretch.rows }), own_truth)
@@ -163,7 +186,12 @@ function M.survey(run, part, truth, as_one_call)
         if
             survey and (head == part.head[1] or subject.kv_head(run, head) ~= subject.kv_head(run, head - 1))
         then
-            core.call("vea_survey_channels", subject.new(run, place), V_ERROR, survey)
+            core.call(
+                "vea_survey_channels",
+                subject.new(options.merge(run, { reasons = false }), place),
+                V_ERROR,
+                survey
+            )
         end
         local own_truth = truth and subject.head_of(truth, part, place)
             or stages.truth(run, subject.part(place))
@@ -205,7 +233,7 @@ function M.of_run(run, given)
     for _, found in ipairs(list) do
         M.complete(found, run)
     end
-    return findings.list(list)
+    return findings.list(list, precision.promoted(run, part))
 end
 
 return M

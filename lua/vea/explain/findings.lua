@@ -170,10 +170,15 @@ function M.complete(found, run)
     return setmetatable(found, Finding)
 end
 
+--- What the guard did in the selection of each list of findings.
+local promoted_in = setmetatable({}, { __mode = "k" })
+
 --- Makes a list of findings print well.
 ---@param list vea.Finding[]
+---@param promoted vea.PrecisionPart[]
 ---@return vea.Finding[]
-function M.list(list)
+function M.list(list, promoted)
+    promoted_in[list] = promoted
     return setmetatable(list, Findings)
 end
 
@@ -192,6 +197,7 @@ function Findings.__tostring(list)
         local what = finding.message:sub(1, -#finding.remedy - 2)
         lines[index + 1] = ("  %s: %s\n    %s"):format(finding.code, what, finding.remedy)
     end
+    lines[#lines + 1] = promoted_in[list][1] and tostring(promoted_in[list])
     return table.concat(lines, "\n")
 end
 

@@ -7,6 +7,7 @@ local create = require "vea.tensors.create"
 local ffi = require "ffi"
 local fields = require "vea.attention.fields"
 local launch = require "vea.attention.launch"
+local precision = require "vea.attention.precision"
 local search = require "vea.compare.search"
 local severity = require("vea.compare.stretches").severity
 local subject = require "vea.attention.subject"
@@ -42,6 +43,11 @@ end
 ---@param tiles? integer[]
 ---@return vea.Tensor out, vea.Tensor lse, vea.Tensor m
 function M.attend(run, place, switches, tiles)
+    if run.reasons then
+        return precision.joined(run, place, 1, function(view, part)
+            return M.attend(view, part, view.inputs and switches or {}, tiles)
+        end)
+    end
     local head, m, mask = subject.new(run, place), ffi.new("vea_tensor"), 0
     local history = ffi.new("vea_history", { subject.tile_keys(run), tiles or { 0, 0 } }) --[[@as any]]
     head.tiles = history.steps
@@ -68,6 +74,19 @@ function M.truth(run, part)
     return all
 end
 
+--- What the sums of P times V add to some rows of one precision. In FP32 that is next to nothing.
+---@param run vea.Run
+---@param place vea.HeadRows
+---@return vea.Tensor
+local function accumulation_error(run, place)
+    if not run.inputs then
+        return create.zeros({ place.rows[2] - place.rows[1], run.sizes.v_dim }, { dtype = "f64" })
+    end
+    local added = ffi.new("vea_tensor")
+    core.call("vea_accumulation_error", subject.new(run, place), added)
+    return tensors.adopt(added)
+end
+
 ---@param run vea.Run
 ---@param place vea.HeadRows
 ---@param stage string
@@ -81,9 +100,7 @@ local function output_with(run, place, stage, truth)
         local saturates = run.inputs and run.out.dtype == "f16"
         return (saturates and truth:clamp(-F16_LARGEST, F16_LARGEST) or truth):to(run.out.dtype)
     elseif stage == "accumulate" then
-        local added = ffi.new("vea_tensor")
-        core.call("vea_accumulation_error", subject.new(run, place), added)
-        return truth + tensors.adopt(added)
+        return truth + precision.joined(run, place, 0, accumulation_error)
     elseif stage ~= "p" and not run.problem then
         return truth
     end

@@ -6,6 +6,7 @@ local core = require "vea.base.core"
 local ffi = require "ffi"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local printable = require "vea.base.printable"
 local search = require "vea.compare.search"
 local stages = require "vea.explain.stages"
@@ -40,6 +41,7 @@ local visits = require "vea.attention.visits"
 ---@field out number
 ---@field exact number
 ---@field sink? number its logit
+---@field precision? string what the guard gave its row
 ---@field source string where the checkpoints came from
 ---@field against string
 local Trace = { __name = "trace" }
@@ -213,15 +215,18 @@ function M.of_run(run, given)
     local history = source and read_history(source, place)
     local visited = source and visits.tiles(source, subject.part(one_row))
     local element = options.merge(place, { sequence = sequence, keys = keys, visited = visited })
-    local parts = sequence and run.inputs and run.splits ~= 1 and run.splits or nil
+    local view = precision.view(run, one_row)
+    local parts = sequence and view.inputs and view.splits ~= 1 and view.splits or nil
     for part = 0, (parts or 1) - 1 do
         local range = parts and tiles_of_part(run, assert(sequence), part) or seen
         range = { math.max(range[1], seen[1]), math.min(range[2], seen[2]) }
-        for _, entry in ipairs(range[1] < range[2] and follow(run, element, history, range) or {}) do
+        for _, entry in ipairs(range[1] < range[2] and follow(view, element, history, range) or {}) do
             tiles[#tiles + 1], entry.part = entry, parts and part
         end
     end
 
+    local guarded = precision.parts(run, one_row)[1]
+    local promoted = guarded.reason and ", in " .. precision.labels[guarded.precision] or ""
     local how = not source and ", which has no checkpoints"
         or source ~= run and ", run again for this row"
         or ""
@@ -231,7 +236,8 @@ function M.of_run(run, given)
             out = subject.out(run, subject.part(one_row)):get(0, 0, 0, place.channel),
             exact = stages.attend(run, one_row, {}):get(0, 0, place.channel),
             sink = sequence and run.sinks and run.sinks:get(place.head),
-            source = subject.origin(source or run) .. how,
+            precision = guarded.precision,
+            source = subject.origin(source or run) .. promoted .. how,
             against = run.problem and "problem" or "dequantized inputs",
         }),
         Trace

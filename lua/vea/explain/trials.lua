@@ -106,7 +106,8 @@ local function candidates(run, variant)
     local settings, list, defaults = run.options or {}, {}, {}
     for _, name in ipairs(options.names(variant.options)) do
         if variant.options[name].type == "boolean" then
-            list[#list + 1] = { [name] = not settings[name] }
+            list[#list + 1] = not (name == "guard" and settings.guard) and { [name] = not settings[name] }
+                or nil
         elseif variant.defaults[name] ~= nil and settings[name] ~= variant.defaults[name] then
             list[#list + 1], defaults[name] = { [name] = variant.defaults[name] }, variant.defaults[name]
         end
@@ -185,13 +186,14 @@ function M.remedies(run, place, truth, focus)
         return tensor:slice(2, from - place.rows[1], to - place.rows[1])
     end
     for _, changes in ipairs(variant and run.problem and candidates(run, variant) or {}) do
-        local ok, out = pcall(M.output_with, run, place, changes)
+        local ok, tried = pcall(M.run_with, run, place, changes)
         if ok then
+            local out = tried.out:to("cpu")
             local remedy = {
                 changes = changes,
                 rel_l1 = compare(focused(out), focused(truth)).rel_l1,
                 score = select(2, M.worst_stretch(out, truth, 0)),
-                cost = arithmetics.cost(changes.variant or assert(variant).name, settings_with(run, changes)),
+                cost = arithmetics.cost(tried.variant, tried.options or {}, tried.precision),
                 restores = restores(assert(variant), changes),
             }
             local at = #remedies + 1
@@ -201,8 +203,8 @@ function M.remedies(run, place, truth, focus)
                 at = at - 1
             end
             table.insert(remedies, at, setmetatable(remedy, Remedy))
-        elseif interrupt.pressed() or not errors.kind(out) then
-            error(out, 0)
+        elseif interrupt.pressed() or not errors.kind(tried) then
+            error(tried, 0)
         end
     end
     return remedies

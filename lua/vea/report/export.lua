@@ -35,7 +35,8 @@ end
 ---@param report vea.Report
 ---@return string
 function M.json(report)
-    local layers = extract(report.layers, "name module model safe rel_l1 met_by plain", function(layer)
+    local of_layers = "name module model safe rel_l1 met_by plain precision"
+    local layers = extract(report.layers, of_layers, function(layer)
         local heads = extract(layer.heads, "batch head rel_l1 safe", function(head)
             local rows = head.worst_rows
             return { worst_rows = options.merge(rows, { call = layer.calls[rows.call] }) }

@@ -80,6 +80,7 @@ local function answer(report)
         class = "answer " .. (report.safe and "good" or report.unsafe[1] and "bad" or "warn"),
         tags.h2 { id = "verdict", words.headline(report) },
         tags.p { class = "reason", words.reason(report) },
+        tags.p { words.precision(report) },
         steps,
     }
 end

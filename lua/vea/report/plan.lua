@@ -4,6 +4,7 @@ local json = require "vea.base.json"
 local options = require "vea.base.options"
 local recordings = require "vea.report.recording"
 local search = require "vea.compare.search"
+local settings = require "vea.report.settings"
 local version = require "vea.base.version"
 
 ---@class vea.PlanEntry: vea.Origin
@@ -42,10 +43,10 @@ local function choose(layer, job)
     local chosen, least = { reason = "no setting is within the bound" }, { math.huge }
     for index, setting in ipairs(job.settings) do
         local found = setting.is_planned and layer.errors[index]
-        if found and found.score <= job.bound and search.is_before({ setting.cost, found.score }, least) then
+        local rank = found and { settings.cost(setting, found.precision), found.score }
+        if found and found.score <= job.bound and search.is_before(rank, least) then
             local given = json.object(options.merge(setting.all_options))
-            chosen = { variant = setting.variant, options = given, rel_l1 = found.worst.rel_l1 }
-            least = { setting.cost, found.score }
+            chosen, least = { variant = setting.variant, options = given, rel_l1 = found.worst.rel_l1 }, rank
         end
     end
     return chosen

@@ -22,12 +22,10 @@ local variants = require "vea.attention.variants"
 local M = {}
 
 --- What a plan chooses from: these variants, with their defaults and with the options of `planned_options`.
+--- All of them have the guard, since a recording cannot show what other inputs will need.
 local PLANNED = { "hopper", "hopper_qk16" }
 
---- These are tried beside any variant, with their neighbours. `reference` gives the bits of `pipelined`.
-local RIVALS = { "hopper", "pipelined" }
-
-local SWITCHES = { "smooth_k", "smooth_v", "balance", "rotate", "smooth_q", "one_pass" }
+local SWITCHES = { "smooth_k", "smooth_v", "balance", "rotate", "smooth_q" }
 
 --- Strings and numbers in JSON are also Lua and Python.
 ---@param given table<string, any>
@@ -91,6 +89,14 @@ function M.short_name(variant, all_options)
     return new(variant, all_options).name
 end
 
+--- About how long a call takes with a setting, given what the guard made of it.
+---@param setting vea.Setting
+---@param shares? vea.Shares
+---@return number
+function M.cost(setting, shares)
+    return arithmetics.cost(setting.variant, resolve(setting.variant, setting.options), shares)
+end
+
 --- The options that each differ from `base` in one choice.
 ---@param variant string
 ---@param base table<string, any>
@@ -137,7 +143,7 @@ local function planned_options(variant)
     return list
 end
 
---- The setting to judge and its neighbours; then the rivals with theirs, and what a plan chooses from.
+--- The setting to judge and its neighbours; then what a plan chooses from.
 ---@param variant string
 ---@param given table<string, any> its options
 ---@param device string
@@ -150,20 +156,12 @@ function M.candidates(variant, given, device)
         by_name[setting.name] = by_name[setting.name] or setting
         return by_name[setting.name]
     end
-    local function add_with_neighbours(name, base)
-        for _, choice in ipairs { base, unpack(neighbours(name, base)) } do
-            add(name, choice)
-        end
-    end
     local function can_run(name)
         return not device:find("^cuda") or variants.gpu_support(name)
     end
-    add_with_neighbours(variant, new(variant, given).options)
-    add_with_neighbours(variant, {})
-    for _, name in ipairs(RIVALS) do
-        if can_run(name) and variants.find(name).arithmetic ~= variants.find(variant).arithmetic then
-            add_with_neighbours(name, {})
-        end
+    local base = new(variant, given).options
+    for _, choice in ipairs { base, {}, unpack(neighbours(variant, base)) } do
+        add(variant, choice)
     end
     for _, name in ipairs(PLANNED) do
         for _, choice in ipairs(can_run(name) and planned_options(name) or {}) do

@@ -72,6 +72,7 @@ end
 local function remarks(report)
     local lines, layers_by_code, order = {}, {}, {}
     lines[1] = report.unsafe[1] and "Over the bound: " .. words.layers(report, report.unsafe)
+    lines[#lines + 1] = words.precision(report)
     for _, layer in ipairs(report.layers) do
         for _, finding in ipairs(layer.findings) do
             order[#order + 1] = not layers_by_code[finding.code] and finding.code or nil

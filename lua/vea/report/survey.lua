@@ -9,7 +9,6 @@ local options = require "vea.base.options"
 local runs = require "vea.runs.run"
 local stretches = require "vea.compare.stretches"
 local tallies = require "vea.report.tally"
-local variants = require "vea.attention.variants"
 
 ---@alias vea.Call { name: string, problem: vea.Problem }
 
@@ -69,10 +68,6 @@ end
 function M.run(problem, setting, job, only)
     local part = { batch = only and only.batch, head = only and only.head, rows = rows_of(problem, job) }
     local how = { device = job.device, only = part }
-    if variants.find(setting.variant).handle then
-        local inputs, reason = attempt(problem.quantize, problem, setting.variant, setting.options)
-        return inputs and runs.run(setting.variant, inputs, how), reason
-    end
     local run, reason =
         attempt(launch.attend, setting.variant, problem, options.merge(setting.options, how), "vea.report")
     return run and runs.new(run), reason
@@ -146,6 +141,9 @@ function M.measure(calls, job, before_call)
                 or by_setting[index] ~= false and M.run(problem, setting, job)
                 or nil
             add(index, run and M.by_head(run.out, problem))
+            if run and by_setting[index] then
+                by_setting[index]:add_precision(run)
+            end
         end
         for _, dtype in ipairs(M.plain_dtypes) do
             add(dtype, plain_output(problem, dtype, truth, selection))

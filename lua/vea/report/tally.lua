@@ -21,9 +21,11 @@ local stretches = require "vea.compare.stretches"
 ---@field heads vea.HeadError[]
 ---@field worst vea.HeadError the one with the largest rel_l1
 ---@field score number the highest of its heads'
+---@field precision? vea.Shares of its work
 
 ---@class vea.Tally
 ---@field entries table[][] by batch entry and head, from 1
+---@field work table<string, number> by precision
 local Tally = {}
 Tally.__index = Tally
 
@@ -36,7 +38,7 @@ local SHORT_CALL = 8
 
 ---@return vea.Tally
 function M.new()
-    return setmetatable({ entries = {} }, Tally)
+    return setmetatable({ entries = {}, work = {} }, Tally)
 end
 
 ---@param entry table
@@ -81,6 +83,15 @@ function Tally:add(call, all_sums, first_row)
     end
 end
 
+--- Adds a run's shares, weighted by its size.
+---@param run vea.Run
+function Tally:add_precision(run)
+    local work = run.lse and run.lse:numel() * run.sizes.kv_len
+    for name, share in pairs(run.precision or {}) do
+        self.work[name] = (self.work[name] or 0) + share * work
+    end
+end
+
 --- The worst stretch within a call, or one through several short calls if that is worse.
 ---@param entry table
 ---@return vea.CallStretch
@@ -119,6 +130,11 @@ function Tally:conclude()
         end
     end
     layer.rel_l1 = stretches.ratio(difference, size)
+    local work = self.work
+    for name, amount in pairs(work) do
+        layer.precision = layer.precision or {}
+        layer.precision[name] = amount / (work.int8 + work.qk16 + work.full)
+    end
     return layer
 end
 

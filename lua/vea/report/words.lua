@@ -1,6 +1,7 @@
 --- What a report says, in the sentences that the terminal and the page share.
 
 local plans = require "vea.report.plan"
+local precision = require "vea.attention.precision"
 local recordings = require "vea.report.recording"
 local json = require "vea.base.json"
 local settings = require "vea.report.settings"
@@ -11,6 +12,7 @@ local variants = require "vea.attention.variants"
 local M = {}
 
 local MOST_NAMES = 6
+local NOTABLE_SHARE = 0.01
 
 ---@param value number
 ---@return string
@@ -151,6 +153,24 @@ function M.reason(report)
         M.bound(report),
         M.percent(rows.allowance * report.bound)
     )
+end
+
+--- Which precision the judged setting's work had, on average over the layers; nil if it does not say.
+---@param report vea.Report
+---@return string?
+function M.precision(report)
+    local mean, in_fp32 = { int8 = 0, qk16 = 0, full = 0 }, {}
+    for _, layer in ipairs(report.layers) do
+        if not layer.precision then
+            return nil
+        end
+        for name, share in pairs(layer.precision) do
+            mean[name] = mean[name] + share / #report.layers
+        end
+        in_fp32[#in_fp32 + 1] = layer.precision.full > NOTABLE_SHARE and layer.name or nil
+    end
+    local slow = in_fp32[1] and " FP32 is slow, and is needed in " .. M.layers(report, in_fp32) .. "." or ""
+    return ("Precision: %s.%s"):format(precision.describe(mean), slow)
 end
 
 --- What computed the figures, and for which rows.

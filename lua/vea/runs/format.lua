@@ -27,6 +27,7 @@ M.run_schema = options.merge(launch.result_schema, {
     computed = TABLE,
     captured = TABLE,
     geometry = { type = "table" },
+    precision = { type = "table" },
     clock_overhead = { type = "number" },
     skipped = { type = "number", min = 0, max = 1 },
 })
@@ -74,6 +75,7 @@ function M.requirements(run)
     for _, name in ipairs(run.inputs and inputs_module.features(run.inputs) or { "registered" }) do
         needs[#needs + 1] = name
     end
+    needs[#needs + 1] = run.reasons and "guard"
     return needs
 end
 

@@ -10,6 +10,7 @@ local inputs_module = require "vea.attention.inputs"
 local json = require "vea.base.json"
 local options = require "vea.base.options"
 local pattern = require "vea.attention.pattern"
+local precision = require "vea.attention.precision"
 local problem_module = require "vea.attention.problem"
 local quantizer = require "vea.attention.quantizer"
 local registered = require "vea.attention.registered"
@@ -22,6 +23,8 @@ local versions = require "vea.files.versions"
 local M = {}
 
 local OPTION = { type = "number|string|boolean|table" }
+local SHARE = { type = "number", min = 0, max = 1, required = true }
+local SHARES = { int8 = SHARE, qk16 = SHARE, full = SHARE }
 local CLOCK_SLOTS = { type = "integer", max = checkpoints.most_clock_slots }
 
 --- The module that makes a variant of each kind again from its definition, which is data.
@@ -52,7 +55,7 @@ local function refuse_unknown(given, allowed, what)
     end
 end
 
-local TENSORS = { out = true, lse = true }
+local TENSORS = { out = true, lse = true, reasons = true }
 for _, names in ipairs {
     inputs_module.tensor_names,
     pattern.tensor_names,
@@ -195,6 +198,28 @@ local function read_results(run, named, record)
     run.checkpoints = checkpoints.guarded(captured)
 end
 
+--- A run had the guard if its file has the guard's reasons.
+---@param run vea.Run
+---@param reasons? vea.Tensor
+---@param shares? table
+local function read_guard(run, reasons, shares)
+    if reasons and not (run.problem and run.options) then
+        errors.raise("it has the guard's reasons, but not the problem and the options that they belong to")
+    elseif
+        reasons
+        and (reasons.dtype ~= "u8" or tensors.shape_text(reasons.shape) ~= tensors.shape_text(run.lse.shape))
+    then
+        errors.raise("reasons must be u8, with the shape of lse")
+    end
+    run.reasons, run.precision =
+        reasons, reasons and known(shares or {}, SHARES, "precision") or precision.unguarded(run.inputs)
+    if run.options then
+        run.inputs.options.guard = nil
+        run.options =
+            options.merge(run.options, { guard = variants.of_run(run).features.guard and reasons ~= nil })
+    end
+end
+
 ---@param named table<string, vea.Tensor>
 ---@param metadata table<string, string>
 ---@return vea.Run
@@ -237,6 +262,9 @@ local function read_run(named, metadata)
     end
     run.geometry = read_geometry(run, record.geometry)
     read_results(run, named, record)
+    if run.inputs then
+        read_guard(run, named.reasons, record.precision)
+    end
     return run
 end
 

@@ -4,6 +4,7 @@ local arity = require "vea.base.arity"
 local checkpoints = require "vea.attention.checkpoints"
 local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
+local precision = require "vea.attention.precision"
 local printable = require "vea.base.printable"
 local tensors = require "vea.tensors.tensor"
 local text = require "vea.base.text"
@@ -18,6 +19,8 @@ local variants = require "vea.attention.variants"
 ---@field gpu? table the GPU that it ran on
 ---@field inputs vea.Inputs nil for a registered variant
 ---@field options? table<string, any> those of the quantizer, or of a registered variant
+---@field precision? vea.Shares of the work, by precision; nil for a registered variant
+---@field reasons? vea.Tensor with the guard: u8 [batch, head, row], not 0 where a row got more bits
 ---@field out_dtype? string
 ---@field splits? integer|string
 ---@field problem? vea.Problem
@@ -74,6 +77,13 @@ function M.attention(problem, given)
     local schema = options.merge(variant.options, launch.schema, { variant = VARIANT })
     local settings = options.check(given, schema, "vea.attention")
     return M.new(launch.attend(variant.name, problem, settings, "vea.attention"))
+end
+
+--- The rows that the guard gave more bits: a list of `{ batch, head, rows, precision, reason }`, which prints
+--- as a table. `run.precision` has the shares of the work.
+---@return vea.PrecisionPart[]
+function Run:promoted()
+    return precision.promoted(options.receiver(self, "run", "run:promoted"), self.computed)
 end
 
 --- The `qk` checkpoint in nats, whatever the tile: f32, of the same shape, on the CPU, -inf at hidden keys.
@@ -177,6 +187,7 @@ function Run:__tostring()
             .. tostring(self.checkpoints):match("^[^\n]*")
             .. (next(self.checkpoints) and describe_part(self, self.captured) or ""),
     }
+    lines[#lines + 1] = self.reasons and "  precision: " .. precision.describe(self.precision)
     return table.concat(lines, "\n")
 end
 

@@ -24,7 +24,7 @@ end
 ---@param run vea.Run
 ---@return table<string, vea.Tensor>
 local function tensors_of(run)
-    local named = options.merge(run.checkpoints, { out = run.out, lse = run.lse })
+    local named = options.merge(run.checkpoints, { out = run.out, lse = run.lse, reasons = run.reasons })
     for _, name in ipairs(run.inputs and inputs_module.tensor_names or {}) do
         named[name] = run.inputs[name]
     end
