@@ -1,3 +1,4 @@
+local bare = require "tests.support.bare"
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
 local needs = require "tests.support.needs"
@@ -30,7 +31,7 @@ for _, variant in ipairs { "pipelined", "hopper" } do
         local zero = normal.q * 0
         local function budget_of(changes, settings)
             settings = options.merge({ variant = variant, smooth_k = false, v_range = 2 }, settings or {})
-            return vea.attention(normal:with(changes), settings):error_budget()
+            return bare.attention(normal:with(changes), settings):error_budget()
         end
 
         for stage, case in pairs {
@@ -83,7 +84,7 @@ for _, variant in ipairs { "pipelined", "hopper" } do
         )
 
         it("gives for Q, K and V what FP64 attention of the dequantized tensor gives", function()
-            local run = vea.attention(
+            local run = bare.attention(
                 normal:with { causal = "bottom_right" },
                 { variant = variant, smooth_k = false }
             )
@@ -128,10 +129,10 @@ describe("run:error_budget", function()
 
     it("advises the change that it measured to help most", function()
         local biased = problem:with { k = problem.k + 100 }
-        local budget = vea.attention(biased, { smooth_k = false }):error_budget()
+        local budget = bare.attention(biased, { smooth_k = false }):error_budget()
         assert.same({ smooth_k = true }, budget.remedies[1].changes)
         assert.equal(
-            vea.compare(vea.attention(biased).out, biased:exact().out).rel_l1,
+            vea.compare(bare.attention(biased).out, biased:exact().out).rel_l1,
             budget.remedies[1].rel_l1
         )
         assert.matches("most from k.*smooth_k = true would help most", tostring(budget))

@@ -1,3 +1,4 @@
+local bare = require "tests.support.bare"
 local devices = require "tests.support.devices"
 local draws = require "tests.support.draws"
 local hard_cases = require "vea.hard_cases"
@@ -34,7 +35,7 @@ for _, variant in ipairs { "pipelined", "hopper", "hopper_qk16" } do
                             { variant = variant, device = device, only = { rows = { 0, 16 } } },
                             case.options or {}
                         )
-                        local findings = vea.attention(case.build(), settings):diagnose()
+                        local findings = bare.attention(case.build(), settings):diagnose()
                         assert.same({ code or nil }, codes_of(findings))
                         assert.is_true(
                             not code or findings[1].message:find(findings[1].remedy, 1, true) ~= nil
@@ -53,7 +54,7 @@ for _, variant in ipairs { "pipelined", "hopper", "hopper_qk16" } do
                 local settings = { variant = variant, smooth_k = seed % 4 ~= 0, smooth_v = seed % 3 == 0 }
                 local run =
                     vea.attention(vea.generate(sizes), options.merge(settings, { capture = seed % 2 == 0 }))
-                assert.equal("no findings", tostring(run:diagnose()), seed)
+                assert.same({}, codes_of(run:diagnose()), seed)
                 assert.equal("no findings", tostring(vea.run(variant, run.inputs:with {}):diagnose()), seed)
             end
         end)
@@ -138,14 +139,14 @@ describe("run:diagnose", function()
             local channel = k:select(0, 1):select(0, 0):select(1, 5)
             channel:copy(channel - 60)
         end)
-        local found = only_finding(vea.attention(biased, { smooth_k = false }), "k_bias")
+        local found = only_finding(bare.attention(biased, { smooth_k = false }), "k_bias")
         assert.same({ 1, 5, 2 }, { found.batch, found.channel, #found.heads })
         assert.near(-60, found.mean, 0.5)
-        assert.same({}, codes_of(vea.attention(biased):diagnose()))
+        assert.same({}, codes_of(bare.attention(biased):diagnose()))
     end)
 
     it("sizes coarse scores as the error that they cause", function()
-        local run = vea.attention(problem, { q_clip = 24, k_clip = 24 })
+        local run = bare.attention(problem, { q_clip = 24, k_clip = 24 })
         local found = only_finding(run, "coarse_scores")
         local budget = run:error_budget { batch = found.batch, head = found.head }
         assert.near(1, found.size / math.sqrt(budget.q.rel_l1 ^ 2 + budget.k.rel_l1 ^ 2), 0.15)

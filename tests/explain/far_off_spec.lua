@@ -1,3 +1,4 @@
+local bare = require "tests.support.bare"
 local draws = require "tests.support.draws"
 local options = require "vea.base.options"
 local vea = require "vea"
@@ -25,8 +26,17 @@ local function finding(run, code)
     error(("no %s in: %s"):format(code, findings))
 end
 
+--- The error that a finding's head has with one setting changed.
+local function tried(found, name)
+    for _, remedy in ipairs(found.remedies) do
+        if next(remedy.changes) == name and not next(remedy.changes, name) then
+            return remedy.rel_l1
+        end
+    end
+end
+
 local function error_of(problem, settings, rows)
-    local out, truth = vea.attention(problem, settings).out, problem:exact().out
+    local out, truth = bare.attention(problem, settings).out, problem:exact().out
     rows = rows or { 0, problem.sizes.q_len }
     return vea.compare(out:slice(2, unpack(rows)), truth:slice(2, unpack(rows))).rel_l1
 end
@@ -50,7 +60,7 @@ describe("one key that sets K's scale", function()
     it("is named by each INT8 variant", function()
         for _, variant in ipairs { "pipelined", "hopper" } do
             for problem, key in pairs { [later] = 2, [opposed] = 5 } do
-                local found = finding(vea.attention(problem, { variant = variant }), "coarse_scores")
+                local found = finding(bare.attention(problem, { variant = variant }), "coarse_scores")
                 assert.equal(key, found.key)
                 assert.matches(("key %d lies .* instead of"):format(key), found.message)
             end
@@ -58,17 +68,17 @@ describe("one key that sets K's scale", function()
     end)
 
     it("does no harm to hopper_qk16", function()
-        assert.near(0.953, vea.attention(later, { variant = "hopper_qk16" }).out:get(0, 0, 1, 0), 0.01)
+        assert.near(0.953, bare.attention(later, { variant = "hopper_qk16" }).out:get(0, 0, 1, 0), 0.01)
         assert.is_true(error_of(opposed, { variant = "hopper_qk16" }) <= 0.07)
     end)
 
     it("makes the remedies try switching a setting off", function()
-        local tried = {}
-        for _, remedy in ipairs(vea.attention(opposed):error_budget().remedies) do
+        local count = 0
+        for _, remedy in ipairs(bare.attention(opposed):error_budget().remedies) do
             assert.near(error_of(opposed, remedy.changes), remedy.rel_l1, 1e-12)
-            tried[#tried + 1] = remedy.changes.smooth_k == false or nil
+            count = count + (remedy.changes.smooth_k == false and 1 or 0)
         end
-        assert.equal(1, #tried)
+        assert.equal(1, count)
     end)
 end)
 
@@ -77,18 +87,18 @@ describe("run:diagnose names the cause of", function()
         for length, first_large in pairs { [512] = 256, [128] = 127 } do
             local problem = head { q_len = length, kv_len = length, causal = true }
             scale_rows(problem.v, first_large, length, 1e6)
-            local run = vea.attention(problem)
+            local run = bare.attention(problem)
             local found = finding(run, "v_underflow")
             assert.is_true(found.rows[2] <= first_large and found.rel_l1 > 0.3)
             assert.is_nil(found.remedy:find("v_range", 1, true))
-            assert.matches(length == 512 and "one_pass = true" or "no setting that was tried", found.remedy)
+            assert.matches(length == 512 and "one_pass = true" or "guard = true", found.remedy)
             assert.matches("the total hides that rows", run:error_budget().note)
         end
     end)
 
     it("probabilities that are lost beside a key with no value, as the budget does", function()
         for _, nats in ipairs { 14, 11, 25 } do
-            local run = vea.attention(sink_with_no_value(nats))
+            local run = bare.attention(sink_with_no_value(nats))
             finding(run, "lost_probability")
             local budget = run:error_budget()
             assert.same({ "p", "lost_probability" }, { budget.largest, budget.cause })
@@ -98,36 +108,36 @@ describe("run:diagnose names the cause of", function()
 
     it("a v_range that clips", function()
         for _, v_range in ipairs { 1000, 700, 1e5 } do
-            local findings = vea.attention(head {}, { v_range = v_range }):diagnose()
+            local findings = bare.attention(head {}, { v_range = v_range }):diagnose()
             assert.same({ 1, "v_clipping" }, { #findings, findings[1].code }, v_range)
-            assert.matches("v_range = 448", findings[1].remedy)
+            assert.is_true(tried(findings[1], "v_range") < 0.05)
         end
     end)
 
     it("a mean of V that is larger than the output", function()
         local problem = sink_with_no_value(30)
         problem.v:copy(problem.v + 1):select(2, 0):fill(0.02)
-        local found = finding(vea.attention(problem, { smooth_v = true }), "v_smoothing")
-        assert.matches("smooth_v = false", found.remedy)
+        local found = finding(bare.attention(problem, { smooth_v = true }), "v_smoothing")
+        assert.is_true(tried(found, "smooth_v") < 0.05)
     end)
 
     it("terms that cancel", function()
         local problem = head { kv_len = 64 }
         problem.v:slice(2, 32):copy(problem.v:slice(2, 0, 32) * -1)
-        finding(vea.attention(problem:with { q = problem.q / 20 }), "cancellation")
+        finding(bare.attention(problem:with { q = problem.q / 20 }), "cancellation")
     end)
 
     it("logits too large for FP32, with the variant that takes them", function()
         local problem = vea.problem { q = column(133120), k = column(133120, -133120), v = column(1, 1) }
-        assert.equal(1, vea.attention(problem, { variant = "hopper_qk16" }).out:get(0, 0, 0, 0))
-        local run = vea.attention(problem)
+        assert.equal(1, bare.attention(problem, { variant = "hopper_qk16" }).out:get(0, 0, 0, 0))
+        local run = bare.attention(problem)
         assert.is_true(
             run.out:get(0, 0, 0, 0) == 1 or finding(run, "nonfinite").remedy:find("hopper_qk16") ~= nil
         )
     end)
 
     it("an output that is not its model's, as the budget does", function()
-        local run = vea.attention(head {})
+        local run = bare.attention(head {})
         assert.equal(0, run:error_budget().unexplained.max_abs)
         run.out:copy(run.out * 1.2)
         local budget = run:error_budget()
@@ -147,6 +157,7 @@ describe("on seeded hostile inputs", function()
         { variant = "hopper", smooth_v = true, smooth_k = false },
         { variant = "hopper", balance = true, rotate = true, smooth_q = true },
         { variant = "hopper", one_pass = true },
+        { variant = "hopper", one_pass = true, guard = true },
         { variant = "hopper", v_range = 900, k_clip = 0.5 },
         { variant = "hopper_qk16" },
         { variant = "hopper_qk16", smooth_v = true, out_dtype = "f16" },
@@ -194,8 +205,8 @@ describe("on seeded hostile inputs", function()
             for _ = 1, draw(1, 3) do
                 bend(draw, problem)
             end
-            local settings = options.merge(draw(SETTINGS), { device = "cpu" })
-            local run = vea.attention(problem, settings)
+            local settings = bare.options(options.merge(draw(SETTINGS), { device = "cpu" }))
+            local run = bare.attention(problem, settings)
             local findings = run:diagnose()
             if is_far_off(run.out, problem:exact().out) then
                 far = far + 1

@@ -1,3 +1,4 @@
+local bare = require "tests.support.bare"
 local draws = require "tests.support.draws"
 local fields = require "vea.attention.fields"
 local options = require "vea.base.options"
@@ -84,7 +85,7 @@ describe("on seeded problems with any fields,", function()
             assert.is_true(budget.accumulate.rel_l1 < 1e-3 and budget.unexplained.rel_l1 == 0, seed)
             assert.equal(tostring(budget), tostring(other:error_budget()), seed)
             assert.equal(tostring(run:trace()), tostring(other:trace()), seed)
-            assert.equal("no findings", tostring(other:diagnose()), seed)
+            assert.equal(0, #other:diagnose(), seed)
         end
     end)
 
@@ -156,7 +157,7 @@ describe("in a packed problem with a window,", function()
     it("a finding names a key as the tensors do, and only for the rows of its sequence", function()
         local v = problem.v:clone()
         v:set(0, 0, 300, 3, 1e7)
-        local run = vea.attention(problem:with { v = v })
+        local run = bare.attention(problem:with { v = v })
         local found = run:diagnose()[1]
         assert.same({ "v_underflow", 300, 3 }, { found.code, found.key, found.channel })
         assert.equal(0, #run:diagnose { rows = { 0, 30 } })

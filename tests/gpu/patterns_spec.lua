@@ -98,7 +98,6 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                         }
                     or problem
                 settings.quantizer, settings.lse = quantizer, draw(1, 3) == 1
-                settings.per_row_if = quantizer.q_granularity == "row" and draw { false, 0, 1 } or nil
                 local want, want_lse = stream.attend(variant, problem, settings)
                 local live = require("vea.attention.pattern").live_keys(problem):to("f32")
                 local poison = (live / live):reshape { live.shape[1], live.shape[2], -1, 1 }

@@ -151,6 +151,14 @@ case("values of 1e30 in split keys", {
     options = { splits = 2 },
 })
 
+--- Head 0 needs 16-bit Q and K in rows 64 to 127, and head 1 needs FP32 in rows 0 to 127.
+function M.mixed()
+    return normal({ heads = 2, causal = true }, function(p)
+        scale_rows(p.q:slice(1, 0, 1), 70, 71, 8)
+        scale_rows(p.v:slice(1, 1, 2), 120, TOKENS, 1e5)
+    end)
+end
+
 --- How far a result of one head is from FP64 once its channels have one size: in total, and in its worst row
 --- and its worst channel.
 function M.errors(out, problem, rows)

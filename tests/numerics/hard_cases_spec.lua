@@ -104,7 +104,11 @@ describe("hard cases that are refused:", function()
                     for _, result in ipairs { out, lse } do
                         local reached = name == "q" and result:slice(1, 1, 2):slice(2, 100, 101)
                             or result:slice(1, 2, 4)
-                        assert.equal(reached:numel(), reached:statistics().nans)
+                        -- Where the guard has run, an infinity in V spoils its own channel alone.
+                        local is_confined = name == "v" and variants.find(variant).features.guard
+                        reached = is_confined and out:slice(1, 2, 4):select(3, 7) or reached
+                        local spoilt = reached:statistics()
+                        assert.equal(reached:numel(), spoilt.nans + (is_confined and spoilt.infinities or 0))
                     end
                     vea.expect(out:slice(1, 0, 1), clean:slice(1, 0, 1))
                     if name == "q" then

@@ -55,8 +55,13 @@ describe("what is hidden affects nothing:", function()
         problem.q:slice(2, 1016, 1024):copy(problem.q:slice(2, 1016, 1024) * 1000)
         local part = { rows = { 1008, 1016 } }
         local function error_with(q_granularity)
-            local settings =
-                { variant = "hopper", device = "cpu", only = part, q_granularity = q_granularity }
+            local settings = {
+                variant = "hopper",
+                device = "cpu",
+                only = part,
+                q_granularity = q_granularity,
+                guard = false,
+            }
             return vea.compare(vea.attention(problem, settings).out, problem:exact(part).out).rel_l1
         end
         assert.is_true(error_with("row") < 0.05 and error_with(nil) > 0.5)

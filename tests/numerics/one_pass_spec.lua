@@ -79,7 +79,8 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                 problem[case[1]]:set(0, 0, 131, 3, case[2])
                 raises("at [0, 0, 131, 3]", problem.quantize, problem, variant, { one_pass = true })
                 for splits = 1, 2 do
-                    local call = { quantizer = { one_pass = true }, lse = true, splits = splits }
+                    local call =
+                        { quantizer = { one_pass = true, guard = false }, lse = true, splits = splits }
                     local out, lse = stream.attend(variant, problem, call)
                     assert.equal(out:numel() / 2, out:slice(2, 128, 256):statistics().nans)
                     assert.is_true(is_nan(lse:get(0, 0, 200)) and out:slice(2, 0, 128):abs():max() < 9)
@@ -121,10 +122,11 @@ describe("one_pass", function()
         assert.is_true(step(true) < 1.1 * step(false))
     end)
 
-    it("is the default of hopper_qk16 alone, and the prototype's variants refuse it", function()
+    it("is the default of the Hopper variants, and the prototype's variants refuse it", function()
         local problem = vea.generate {}
         assert.is_true(problem:quantize("hopper_qk16").options.one_pass)
-        assert.is_nil(problem:quantize("hopper").v_tile_scale)
+        assert.is_true(problem:quantize("hopper").options.one_pass)
+        assert.is_nil(problem:quantize("hopper", { one_pass = false }).v_tile_scale)
         raises("does not take one_pass", problem.quantize, problem, "pipelined", { one_pass = true })
         local inputs = problem:quantize("pipelined")
         raises("does not take one_pass", vea.run, "pipelined", inputs:with { v_tile_scale = inputs.k_scale })

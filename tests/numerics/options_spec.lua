@@ -5,7 +5,10 @@ local scratch = require "tests.support.scratch"
 local vea = require "vea"
 
 local function attend(problem, settings)
-    return vea.attention(problem, options.merge({ variant = "hopper", device = "cpu" }, settings))
+    return vea.attention(
+        problem,
+        options.merge({ variant = "hopper", device = "cpu", guard = false }, settings)
+    )
 end
 
 local function error_with(problem, settings)
@@ -40,13 +43,14 @@ describe("the quantizer's options", function()
     it("are listed only where they are on, and make a saved run one of version 2", function()
         local path = scratch.file "run.safetensors"
         local all = { balance = true, rotate = true, smooth_q = true, one_pass = true, q_granularity = "row" }
+        all.guard = true
         for name, value in pairs(all) do
             assert.equal(value, attend(plain, { [name] = value }):save(path).options[name])
             assert.matches(name, select(2, vea.load(path)).requires)
             assert.equal(value, vea.load_run(path).options[name])
         end
         assert.is_nil(
-            attend(plain, { balance = false, splits = 1, out_dtype = "bf16" }):save(path).options.balance
+            attend(plain, { balance = false, one_pass = false, splits = 1, out_dtype = "bf16" }):save(path).options.balance
         )
         assert.equal("1", select(2, vea.load(path)).version)
     end)

@@ -170,7 +170,9 @@ describe("problem:quantize", function()
                     kv_len = draw(1, 1600),
                     head_dim = draw(1, 40),
                 }
-                expect_as_stated(problem, problem:quantize(variant, random_settings(draw, variant)))
+                local settings = random_settings(draw, variant)
+                settings.one_pass = false
+                expect_as_stated(problem, problem:quantize(variant, settings))
             end
         end)
     end

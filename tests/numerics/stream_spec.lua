@@ -20,15 +20,4 @@ describe("one call from floats, on the model,", function()
             end
         end)
     end
-
-    it("gives each row of Q a scale only if per_row_if says so", function()
-        local problem = vea.generate(sizes)
-        for flag, q_granularity in pairs { [0] = "thread", [1] = "row" } do
-            local got =
-                stream.attend("hopper", problem, { quantizer = { q_granularity = "row" }, per_row_if = flag })
-            local want =
-                vea.attention(problem, { variant = "hopper", device = "cpu", q_granularity = q_granularity })
-            bits.expect_same(got, want.out, q_granularity)
-        end
-    end)
 end)

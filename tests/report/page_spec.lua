@@ -60,15 +60,16 @@ end
 local function hostile_report()
     local layers = { [SCRIPT] = recordings.coarse_layer(), [FORMULA] = recordings.layer() }
     local metadata = { model = SCRIPT, text = SCRIPT, [FORMULA .. ".module"] = SCRIPT }
-    return vea.report(recordings.save(layers, metadata), { device = "cpu" })
+    return vea.report(recordings.save(layers, metadata), { device = "cpu", guard = false })
 end
 
 describe("a report's page", function()
     it("shows the answer, every head and the pictures in a browser", function()
-        local found = in_browser(recordings.page_of(vea.report(recordings.with_coarse_head())), 1100)
+        local found =
+            in_browser(recordings.page_of(vea.report(recordings.with_coarse_head(), recordings.bare)), 1100)
         assert.equal("Not safe in 1 of 3 layers", found.verdict)
         assert.equal('with vea_torch.swap(plan="plan.json"):\n    output = model(tokens)', found.code[1])
-        assert.matches('swap("hopper", skip=["layers.10"]):', found.code[#found.code], 1, true)
+        assert.matches('swap("hopper", skip=["layers.10"],', found.code[#found.code], 1, true)
         assert.same({ "layers.0", "layers.2", "layers.10" }, found.layers)
         assert.same({ 12, 1, 7 }, { found.cells, #found.alarms, found.pictures })
         assert.matches("^layers.10, head 2: ", found.alarms[1])

@@ -50,4 +50,7 @@ function M.page_of(report)
     return M.saved(report, "html")
 end
 
+--- Only without the guard is that layer far off.
+M.bare = { guard = false }
+
 return M

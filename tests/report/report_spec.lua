@@ -50,15 +50,29 @@ describe("vea.report", function()
     end)
 
     it("finds the one bad head, with its stage and its finding", function()
-        local report = report_of(recordings.with_coarse_head())
+        local report = report_of(recordings.with_coarse_head(), recordings.bare)
         local worst = report.worst_heads[1]
         assert.same({ false, { "layers.10" }, { "layers.10" } }, { report.safe, report.unsafe, report.skip })
         assert.same({ "layers.10", 2, "coarse_scores" }, { worst.layer, worst.head, worst.findings[1].code })
         assert.matches("^[qk]$", worst.budget.largest)
         assert.near(worst.rel_l1, worst.budget.total.rel_l1, 1e-12)
-        assert.matches("hopper, balance = true;.*hopper_qk16", table.concat(report.layers[3].met_by, ";"))
-        assert.equal("hopper, balance = true", report.best.name)
-        assert.matches('swap("hopper", skip=["layers.10"]):', tostring(report), 1, true)
+        assert.matches(
+            "^hopper;.*balance = true, guard = false;.*hopper_qk16",
+            table.concat(report.layers[3].met_by, ";")
+        )
+        assert.equal("hopper", report.best.name)
+        local line = 'swap("hopper", skip=["layers.10"], quantizer=vea_torch.Quantizer(guard=False)):'
+        assert.matches(line, tostring(report), 1, true)
+    end)
+
+    it("calls that head safe with the guard, and says what precision it took", function()
+        local report = report_of(recordings.with_coarse_head())
+        assert.same(
+            { true, 1, 0.5 },
+            { report.safe, report.layers[1].precision.int8, report.layers[3].precision.int8 }
+        )
+        assert.matches("Precision: 83.3% INT8", tostring(report), 1, true)
+        assert.matches("Precision: 83.3% INT8", files.read(recordings.page_of(report)), 1, true)
     end)
 
     it("holds to the bound exactly", function()
@@ -71,7 +85,7 @@ describe("vea.report", function()
     it("names the settings that meet the bound, and they do", function()
         local problem = layer()
         problem = problem:with { k = problem.k + 300 }
-        local report = report_of({ { name = "a", problem = problem } }, { smooth_k = false })
+        local report = report_of({ { name = "a", problem = problem } }, { smooth_k = false, guard = false })
         assert.same({ "a" }, report.unsafe)
         assert.equal("k_bias", report.layers[1].findings[1].code)
         assert.same({ {}, "hopper" }, { report.best.unsafe, report.best.name })
@@ -79,7 +93,8 @@ describe("vea.report", function()
             local run =
                 vea.attention(problem, options.merge(setting.options, CPU, { variant = setting.variant }))
             assert.near(run:error_budget().worst_head.total.rel_l1, setting.worst, 1e-12)
-            assert.equal(setting.options.smooth_k == false, #setting.unsafe == 1, setting.name)
+            local is_bare = setting.options.smooth_k == false and setting.options.guard == false
+            assert.equal(is_bare, #setting.unsafe == 1, setting.name)
         end
     end)
 
@@ -103,7 +118,7 @@ describe("vea.report", function()
             local problem = layer { seed = index }
             source[index] = { name = "n" .. index, problem = problem:with { k = problem.k + factor } }
         end
-        local heads = report_of(source, { smooth_k = false, worst_heads = 3 }).worst_heads
+        local heads = report_of(source, { smooth_k = false, guard = false, worst_heads = 3 }).worst_heads
         assert.same({ 3, "n1", "n1", "n3" }, { #heads, heads[1].layer, heads[2].layer, heads[3].layer })
     end)
 
@@ -160,7 +175,7 @@ describe("vea report", function()
     it("prints the summary and writes each file; --check sets the status", function()
         local path, folder = recordings.with_coarse_head(), scratch.folder()
         local result = program.run(
-            { "report", path, "-o", "r.html", "-o", "r.json", "-o", "r.csv" },
+            { "report", path, "--no-guard", "-o", "r.html", "-o", "r.json", "-o", "r.csv" },
             { folder = folder }
         )
         assert.equal(0, result.status, result.stderr)
@@ -172,8 +187,8 @@ describe("vea report", function()
             "\nlayers.10,0,2,[%d.]+,false\nlayers.10,0,3,[%d.]+,true\n$",
             files.read(folder .. "/r.csv")
         )
-        assert.equal(1, program.run({ "report", path, "--check" }).status)
-        assert.equal(0, program.run({ "report", path, "--check", "--only", "layers.0", "layers.2" }).status)
+        assert.equal(1, program.run({ "report", path, "--no-guard", "--check" }).status)
+        assert.equal(0, program.run({ "report", path, "--check" }).status)
     end)
 
     it("passes its flags on", function()
@@ -216,7 +231,7 @@ describe("vea report", function()
     it("prints a line that PyTorch runs, and that leaves the unsafe layer alone", function()
         needs.plain_build()
         needs.python("torch")
-        local line = tostring(report_of(recordings.with_coarse_head(), { q_clip = 1.25 })):match("[^\n]*$")
+        local line = tostring(report_of(recordings.with_coarse_head(), { guard = false })):match("[^\n]*$")
         local script = ([[
 import torch, vea_torch
 x = torch.randn(1, 1, 8, 16)

@@ -4,12 +4,13 @@ local options = require "vea.base.options"
 local program = require "tests.support.program"
 local recordings = require "tests.report.recordings"
 local scratch = require "tests.support.scratch"
+local settings_module = require "vea.report.settings"
 local vea = require "vea"
 
 local PYTHIA = "experiments/data/pythia-160m.safetensors"
 
 local function report_of(source, given)
-    return vea.report(source, options.merge({ device = "cpu", worst_heads = 1 }, given or {}))
+    return vea.report(source, options.merge({ device = "cpu", worst_heads = 1, guard = false }, given or {}))
 end
 
 local function head(given)
@@ -34,12 +35,12 @@ describe("a report's verdict", function()
     it("is not swayed by one large row", function()
         local problem = head { q_len = 128, kv_len = 128, causal = true }
         problem.v:select(2, 127):copy(problem.v:select(2, 127) * 1e6)
-        local report = report_of { { name = "a", problem = problem } }
+        local report = report_of({ { name = "a", problem = problem } }, { one_pass = false })
         local worst = report.worst_heads[1]
         assert.is_true(not report.safe and worst.rel_l1 < 0.05 and worst.worst_rows.rel_l1 > 0.5)
         assert.same({ "v", "v_underflow" }, { worst.budget.largest, worst.findings[1].code })
         assert.matches("^Not safe.* in rows %d+ to %d+, though", tostring(report))
-        assert.equal("pytorch", report.plan.layers[1].variant)
+        assert.is_true(report.plan.layers[1].options.guard)
         assert.matches(",false\n$", files.read(recordings.saved(report, "csv")))
     end)
 
@@ -119,19 +120,19 @@ describe("on the sample of Pythia-160m, a report", function()
 
     it("advises only what it tried, and shows that bf16 is no way out", function()
         assert.is_false(report.safe)
-        assert.same({ "hopper_qk16", {} }, { report.best.name, report.best.unsafe })
+        assert.same({ "hopper", {} }, { report.best.name, report.best.unsafe })
         assert.is_true(report.best.worst <= 0.04)
         assert.same({ "plain bf16", "plain f16" }, { report.plain[1].name, report.plain[2].name })
         assert.is_true(#report.plain[1].unsafe > 0 and report.plain[2].worst < report.plain[1].worst)
         local remedy = report.worst_heads[1].findings[1].remedy
-        assert.matches("hopper_qk16", remedy)
+        assert.matches("guard = true", remedy)
         assert.is_nil(remedy:find("bf16"))
     end)
 
     it("plans for each layer a setting that is safe, and than which none is cheaper", function()
-        local costs = {}
-        for _, setting in ipairs(report.settings) do
-            costs[setting.name] = setting.is_planned and setting.cost or nil
+        local function cost_of(setting, problem)
+            local run = vea.attention(problem, options.merge(setting.options, { variant = setting.variant }))
+            return settings_module.cost(setting, run.precision)
         end
         for index, call in ipairs((vea.load_problems(PYTHIA))) do
             local entry = report.plan.layers[index]
@@ -141,9 +142,11 @@ describe("on the sample of Pythia-160m, a report", function()
             assert.near(rel_l1, entry.rel_l1, 1e-9)
             assert.is_true(rel_l1 <= 0.1)
             assert.matches("layers.%d+.attention$", entry.module)
-            local own = costs[require("vea.report.settings").short_name(entry.variant, entry.options)]
-            for _, name in ipairs(report.layers[index].met_by) do
-                assert.is_true((costs[name] or own) >= own, name)
+            assert.is_true(entry.options.guard)
+            for _, other in ipairs(report.settings) do
+                local is_cheaper = other.is_planned
+                    and cost_of(other, call.problem) < cost_of(entry, call.problem) - 1e-9
+                assert.is_falsy(is_cheaper and other.worst <= 0.04, other.name)
             end
         end
     end)

@@ -30,8 +30,7 @@ local function keep_kv(handle, problem, options)
 end
 
 --- Gives `out` and `lse`. `given` has `quantizer` (its options), `out_dtype`, `splits` (-1 is automatic),
---- `lse` and `keeps_kv` (booleans), `per_row_if` (0 or 1), and `spoil`, which may change the tensors once Lua
---- has checked them.
+--- `lse` and `keeps_kv` (booleans), and `spoil`, which may change the tensors once Lua has checked them.
 function M.attend(variant, problem, given)
     local device, sizes, handle = problem.q.device, problem.sizes, variants.find(variant).handle
     local struct, options = problems.struct(problem), problems.quantize_options(variant, given.quantizer)
@@ -42,9 +41,7 @@ function M.attend(variant, problem, given)
         or nil
     local call = core.struct("vea_attention_call", { out = tensors.struct(out), splits = given.splits })
     call.lse = lse and tensors.struct(lse) or call.lse
-    local held =
-        { struct, given.per_row_if and vea.tensor({ given.per_row_if }, { dtype = "u8" }):to(device) }
-    options.per_row_if = held[2] and tensors.struct(held[2]) or options.per_row_if
+    local held = { struct }
     if given.keeps_kv then
         call.kept_kv, held.kept = keep_kv(handle, problem, options)
     end

@@ -127,7 +127,7 @@ function M.clock_blocks(run, rows)
         or M.block_range(run, rows)
 end
 
---- The dtype and shape that a checkpoint, `out` or `lse` has for a selection of a run's problem.
+--- The dtype and shape that a checkpoint, `out`, `lse` or `reasons` has for a selection of a run's problem.
 ---@param run vea.Run
 ---@param name string
 ---@param part table<string, integer[]>
@@ -145,7 +145,7 @@ function M.form(run, name, part)
         local shape = run.layout == "bnhd" and { batch, rows, heads, channels }
         return run.out_dtype or "bf16", shape or { batch, heads, rows, channels }
     elseif not M.per_tile[name] then
-        return "f32", { batch, heads, rows }
+        return name == "reasons" and "u8" or "f32", { batch, heads, rows }
     end
     local keys = geometry.tile_keys
     local columns = { qk = keys, p = keys, d = geometry.d_parts, pv = channels, ro = channels }
@@ -163,7 +163,7 @@ local FLOATS = { f64 = true, f32 = true, f16 = true, bf16 = true, e4m3 = true, e
 ---@param prefix string starts the message
 ---@return vea.Tensor
 function M.checked(run, name, tensor, prefix)
-    local dtype, shape = M.form(run, name, (name == "out" or name == "lse") and run.computed or run.captured)
+    local dtype, shape = M.form(run, name, CODES[name] and run.captured or run.computed)
     local given = tensors.is(tensor) and tensor --[[@as vea.Tensor]]
     if not run.inputs and name ~= "clocks" and not (name == "out" and run.out_dtype) then
         dtype = given and FLOATS[given.dtype] and given.dtype or "floats"

@@ -12,7 +12,8 @@ local HEADER =
     { "problem", "variant", "rel_l1", "kernel us", "spread", "TOPS", "quantized us", "spread", "TOPS" }
 local CHECKED_ROWS, WORST_RIGHT_ERROR = 128, 0.5
 local SHARE, LENGTH = { type = "number", min = 0, max = 1 }, { type = "integer", min = 1 }
-local QUANTIZER = { q_granularity = true, balance = true, rotate = true, smooth_q = true, one_pass = true }
+local QUANTIZER =
+    { q_granularity = true, balance = true, rotate = true, smooth_q = true, one_pass = true, guard = true }
 
 ---@param word string
 ---@return integer[]?, string?
@@ -69,6 +70,7 @@ function M.configure(parser)
         :option("--bits", "The bits of the cache that `decode` reads: 4, 8 or 16, or K's and V's.")
         :argname("N[,N]")
         :convert(require("vea.shell.flags").cache_bits)
+    parser:flag("--no-guard", "Time the bare arithmetic."):target("guard"):action("store_false")
     parser:option("--out-dtype", "The dtype of the result."):choices { "bf16", "f16", "f32" }
     parser
         :option("--splits", "The parts that the keys are cut into: auto, where the variant has splits.")

@@ -74,13 +74,17 @@ function M.truth(run, part)
     return all
 end
 
---- What the sums of P times V add to some rows of one precision. In FP32 that is next to nothing.
+--- What the sums of P times V add to some rows of one precision. In FP32, that is all of their error but
+--- for the output's rounding.
 ---@param run vea.Run
 ---@param place vea.HeadRows
+---@param whole vea.Run of which `run` is the view
 ---@return vea.Tensor
-local function accumulation_error(run, place)
+local function accumulation_error(run, place, whole)
     if not run.inputs then
-        return create.zeros({ place.rows[2] - place.rows[1], run.sizes.v_dim }, { dtype = "f64" })
+        local settings = { device = "cpu", only = subject.part(place), out_dtype = "f32" }
+        local out = launch.again(whole, settings).out:reshape { -1, run.sizes.v_dim }
+        return out - M.attend(run, place, {}):select(0, 0)
     end
     local added = ffi.new("vea_tensor")
     core.call("vea_accumulation_error", subject.new(run, place), added)
@@ -100,7 +104,9 @@ local function output_with(run, place, stage, truth)
         local saturates = run.inputs and run.out.dtype == "f16"
         return (saturates and truth:clamp(-F16_LARGEST, F16_LARGEST) or truth):to(run.out.dtype)
     elseif stage == "accumulate" then
-        return truth + precision.joined(run, place, 0, accumulation_error)
+        return truth + precision.joined(run, place, 0, function(view, part)
+            return accumulation_error(view, part, run)
+        end)
     elseif stage ~= "p" and not run.problem then
         return truth
     end

@@ -8,7 +8,6 @@ local launch = require "vea.attention.launch"
 local options = require "vea.base.options"
 local pretty = require "vea.base.pretty"
 local printable = require "vea.base.printable"
-local quantizer = require "vea.attention.quantizer"
 local stretches = require "vea.compare.stretches"
 local subject = require "vea.attention.subject"
 local variants = require "vea.attention.variants"
@@ -24,7 +23,7 @@ local Remedy = { __name = "remedy" }
 local M = {}
 
 --- Another variant brings its own choice of these, and keeps the other settings.
-local OF_THE_VARIANT = { "v_range", "granularity", unpack(quantizer.features) }
+local OF_THE_VARIANT = { "v_range", "granularity", "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
 --- Changes as Lua source, such as "balance = true, rotate = true".
 ---@param changes table<string, any>

@@ -135,8 +135,11 @@ local function attach_inputs(run, inputs)
         )
     ---@cast variant -nil
     inputs_module.check_scales(inputs, variant.handle)
-    inputs.options = inputs.options and options_of(inputs.options, variant)
-    run.options = inputs.options
+    if inputs.options then
+        run.options = options_of(inputs.options, variant)
+        inputs.options = options.merge(run.options)
+        inputs.options.guard = nil -- inputs are run as they are
+    end
     -- The releases left out one part and bf16, and a new run does too where they are the defaults.
     local splits = run.splits or 1
     run.splits = (splits ~= 1 or variant.default_splits ~= 1) and splits or nil
@@ -198,26 +201,18 @@ local function read_results(run, named, record)
     run.checkpoints = checkpoints.guarded(captured)
 end
 
---- A run had the guard if its file has the guard's reasons.
 ---@param run vea.Run
 ---@param reasons? vea.Tensor
 ---@param shares? table
-local function read_guard(run, reasons, shares)
-    if reasons and not (run.problem and run.options) then
-        errors.raise("it has the guard's reasons, but not the problem and the options that they belong to")
-    elseif
-        reasons
-        and (reasons.dtype ~= "u8" or tensors.shape_text(reasons.shape) ~= tensors.shape_text(run.lse.shape))
-    then
-        errors.raise("reasons must be u8, with the shape of lse")
+local function read_precision(run, reasons, shares)
+    if not (run.options and run.options.guard) then
+        run.precision = precision.unguarded(run.inputs)
+        return reasons and errors.raise("it has the guard's reasons, and no guard")
+    elseif not run.problem then
+        errors.raise("it has the guard, and not the problem that the guard read")
     end
-    run.reasons, run.precision =
-        reasons, reasons and known(shares or {}, SHARES, "precision") or precision.unguarded(run.inputs)
-    if run.options then
-        run.inputs.options.guard = nil
-        run.options =
-            options.merge(run.options, { guard = variants.of_run(run).features.guard and reasons ~= nil })
-    end
+    run.reasons = checkpoints.checked(run, "reasons", reasons, "")
+    run.precision = known(shares or {}, SHARES, "precision")
 end
 
 ---@param named table<string, vea.Tensor>
@@ -263,7 +258,7 @@ local function read_run(named, metadata)
     run.geometry = read_geometry(run, record.geometry)
     read_results(run, named, record)
     if run.inputs then
-        read_guard(run, named.reasons, record.precision)
+        read_precision(run, named.reasons, record.precision)
     end
     return run
 end

@@ -47,7 +47,7 @@ local function record_of(run)
     if run.inputs then
         record.out_dtype, record.splits = run.out.dtype, run.splits or 1
         record.quantized = run.inputs.options
-            and { variant = run.inputs.variant, options = quantizer.in_full(run.inputs.options) }
+            and { variant = run.inputs.variant, options = quantizer.in_full(run.options) }
     else
         local variant = variants.of_run(run) or {}
         record.registered = options.merge(

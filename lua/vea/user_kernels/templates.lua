@@ -41,7 +41,9 @@ local function copy_of(path, like)
             end)
         )
     end
-    local features = table.concat(options.names(variants.find(like).features), ",")
+    local taken = variants.find(like).features
+    taken.guard = nil -- it needs the built-in kernels
+    local features = table.concat(options.names(taken), ",")
     written[path] = HEADER:format(like, like, features) .. copied(SOURCES[like], folder .. "/")
     return written
 end
