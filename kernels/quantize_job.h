@@ -35,7 +35,7 @@ typedef struct __attribute__((aligned(16))) vea_channel_statistics {
 /* What a head's keys come to, for K and for V. */
 typedef struct __attribute__((aligned(16))) vea_head_summary {
     float means[2][VEA_QUANTIZE_MAX_DIM], factors[2][VEA_QUANTIZE_MAX_DIM];
-    int32_t sound; /* all of them are finite */
+
 } vea_head_summary;
 
 /* The launch has the parts that an attention kernel reads. Any pointer here may be NULL. */
@@ -56,7 +56,7 @@ typedef struct vea_quantize_job {
 } vea_quantize_job;
 
 enum {
-    VEA_FUSED_STAGES = 3, /* survey, summarise and code */
+
     VEA_FUSED_PIPELINES = 3,
     VEA_FUSED_THREADS = 640,
     VEA_FUSED_BOX_CHANNELS = 64,      /* V comes in swizzled boxes of so many */
@@ -67,11 +67,8 @@ enum {
 /* The third argument of fused.cu's kernels. */
 typedef struct vea_fused_job {
     vea_tensor_map k, v;
-    vea_progress progress;
-    uint32_t *tickets;
-    int32_t heads;                   /* batch * kv_heads */
-    int32_t items[VEA_FUSED_STAGES]; /* of a head */
-    int32_t lags[VEA_FUSED_STAGES];  /* in heads, behind the survey */
+    vea_progress progress; /* its goal is a head's tiles */
+    int32_t heads;         /* batch * kv_heads */
 } vea_fused_job;
 
 /* The argument of the kernel that moves V between a caller's tensor and the launch's packed form. */

@@ -9,17 +9,14 @@ VEA_EMBEDDED_IMAGE(fused);
 
 enum { STARTING_THREADS = 256 }; /* an SM that has such a block has no room for the quantizer's */
 
-/* In items: how far a stage runs ahead of the next, so that no pipeline waits. */
-enum { SURVEY_LEAD = 200, SUMMARY_LEAD = 100 };
-
 static int64_t bytes_of_summaries(const vea_mask *mask) {
     return (int64_t)mask->sequences * mask->kv_heads * (int64_t)sizeof(vea_head_summary);
 }
 
-/* After the summaries come the heads' counts, and then the tickets. */
+/* After the summaries come the heads' counts. */
 int64_t vea_fused_bytes(const vea_mask *mask) {
     return bytes_of_summaries(mask) +
-           ((int64_t)mask->batch * mask->kv_heads + 1) * VEA_COUNT_WORDS * (int64_t)sizeof(uint32_t);
+           (int64_t)mask->batch * mask->kv_heads * VEA_COUNT_WORDS * (int64_t)sizeof(uint32_t);
 }
 
 static bool can_fuse(const vea_launch *launch, const vea_quantize_job *job) {
@@ -27,7 +24,8 @@ static bool can_fuse(const vea_launch *launch, const vea_quantize_job *job) {
                          job->k_clip >= 1 &&
                          (!launch->q_recipe.factors ||
                           (launch->k_scale.ways > 1 && job->channels <= VEA_FUSED_CHANGED_CHANNELS));
-    return !job->smooth_v && launch->padded_keys % VEA_QUANTIZE_ROWS == 0 && (job->keeps_qk || takes_k);
+    return job->one_pass && !job->smooth_v && launch->padded_keys % VEA_QUANTIZE_ROWS == 0 &&
+           (job->keeps_qk || takes_k);
 }
 
 /* As measured on an H100 and an H200. Small calls do not repay this kernel's slow start. Attention gains from
@@ -37,7 +35,7 @@ static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *j
     const int64_t heads = (int64_t)launch->mask.sequences * launch->kv_heads;
     const int64_t keys = (int64_t)launch->batch * launch->kv_heads * launch->kv_len;
     const int64_t rows_a_head = (int64_t)launch->batch * launch->heads * launch->q_len / heads;
-    const bool is_light = job->one_pass && !launch->q_recipe.factors;
+    const bool is_light = !launch->q_recipe.factors;
     if (keys < (is_light ? 6144 : 32768) || keys <= (is_light ? 128 : 256) * heads)
         return 0;
     if (!is_followed || rows_a_head < (launch->q_recipe.factors ? 2048 : 256))
@@ -75,20 +73,6 @@ static vea_status map_keys(int32_t gpu, const vea_launch *launch, const vea_quan
     return vea_gpu_tensor_map(gpu, &tensor, map);
 }
 
-static void plan_fused(const vea_launch *launch, const vea_quantize_job *job, vea_fused_job *fused) {
-    const int32_t tensors = job->keeps_qk ? 1 : 2;
-    fused->items[2] = launch->padded_keys / VEA_QUANTIZE_ROWS;
-    fused->progress.goal = (uint32_t)fused->items[2];
-    if (job->one_pass)
-        return;
-    fused->items[0] = tensors * job->chunks;
-    fused->items[1] = launch->mask.sequences / launch->batch;
-    const int32_t items = fused->items[0] + fused->items[1] + fused->items[2];
-    fused->progress.goal = (uint32_t)items;
-    fused->lags[1] = (int32_t)vea_pieces(SURVEY_LEAD, items);
-    fused->lags[2] = fused->lags[1] + (int32_t)vea_pieces(SUMMARY_LEAD, items);
-}
-
 vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job *job,
                             vea_progress *progress) {
     static const char *const entries[][3] = {{"vea_fused_f16_8", "vea_fused_f16_16", "vea_fused_f16_32"},
@@ -97,14 +81,12 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
     vea_fused_job fused = {.heads = launch->batch * launch->kv_heads};
     job->summaries = memory;
     fused.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
-    fused.tickets = vea_count_of(&fused.progress, fused.heads);
-    plan_fused(launch, job, &fused);
+    fused.progress.goal = (uint32_t)(launch->padded_keys / VEA_QUANTIZE_ROWS);
     if (!job->keeps_qk)
         VEA_TRY(map_keys(call.gpu, launch, job, false, &fused.k));
     VEA_TRY(map_keys(call.gpu, launch, job, true, &fused.v));
 
-    const int32_t heads_threads = job->one_pass ? job->channels : 1,
-                  heads_a_block = STARTING_THREADS / heads_threads;
+    const int32_t heads_a_block = STARTING_THREADS / job->channels;
     call.image = &fused_image;
     call.arguments[2] = &fused;
     VEA_TRY(vea_gpu_launch(&(vea_kernel_call){
@@ -113,7 +95,7 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
         .gpu = call.gpu,
         .stream = call.stream,
         .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads_a_block)},
-        .block = {heads_threads, heads_a_block},
+        .block = {job->channels, heads_a_block},
         .arguments = {launch, job, &fused}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];
     call.block[0] = VEA_FUSED_THREADS;

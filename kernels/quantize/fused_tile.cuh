@@ -12,8 +12,6 @@ namespace vea::quantize {
 
 constexpr int WORKER_THREADS = 128, BOX_RUNS = VEA_FUSED_BOX_CHANNELS / RUN;
 
-enum class Task { SURVEY, SUMMARISE, CODE, STOP };
-
 // A branch would let the compiler skip the work that makes the value.
 __device__ __forceinline__ void store_if(bool stores, uint2 *place, uint2 value) {
     asm volatile(
@@ -29,23 +27,20 @@ __device__ __forceinline__ void store_if(bool stores, uint4 *place, uint4 value)
 
 // One tile on its way to a worker.
 template <int Channels> struct Step {
-    alignas(16) float mean[Channels], factors[Channels]; // these and `sound` are from the head's summary
-    int32_t sound;
-    bool counts[ROWS]; // unless all_count
-    Task task;
+    alignas(16) float mean[Channels], factors[Channels]; // from the head's summary
+    bool counts[ROWS];                                   // unless all_count
     bool is_v, all_count;
-    bool ends_item;
-    int flat_head;
-    int piece;     // the chunk that is surveyed, the sequence that is summarised or the tile that is coded
+    bool ends_item, stops;
+    int flat_head, piece;
     int first_key; // in the tensor
     int rows;      // up to the sequence's end, with its padding; 0 or less for no tile
 };
 
 // A warp takes the keys whose numbers have its own in bits 1 and 2, which are a group at the finest
-// granularity, and four strands. A lane takes one run of channels in some of them.
+// granularity. A lane takes one run of channels in some of them.
 template <bool Bf16, int Runs> struct Worker {
     using Run = PackedRun<Bf16>;
-    static constexpr int CHANNELS = Runs * RUN, ROWS_AT_ONCE = 32 / Runs, OWN_STRANDS = 4 / ROWS_AT_ONCE;
+    static constexpr int CHANNELS = Runs * RUN, ROWS_AT_ONCE = 32 / Runs;
     // Loops take a thread's rows a few at a time. Longer code runs slower, for it misses the instruction
     // cache.
     static constexpr int BATCH = 4, BATCH_KEYS = 4 * BATCH * ROWS_AT_ONCE;
@@ -57,10 +52,6 @@ template <bool Bf16, int Runs> struct Worker {
     const int number, thread;
     uint32_t (&exchanged)[2][4];
     int exchanges = 0;
-
-    // Of the chunk so far.
-    float sums[OWN_STRANDS][RUN];
-    Run low, high;
 
     __device__ int run() const {
         return thread % Runs;
@@ -104,83 +95,6 @@ template <bool Bf16, int Runs> struct Worker {
             by_warp[thread / 32] = __float_as_uint(in_warp);
         sync();
         return __uint_as_float(max(max(by_warp[0], by_warp[1]), max(by_warp[2], by_warp[3])));
-    }
-
-    // Calls `work(counts)`, with a test of a row that costs nothing in the usual tile.
-    template <typename Work> __device__ static void with_test(const OwnStep &step, bool sound, Work work) {
-        if (step.all_count && sound)
-            work([](int) { return true; });
-        else
-            work([&](int row) { return sound && step.counts[row]; });
-    }
-
-    // ---- The survey ----
-
-    __device__ void start_chunk() {
-        low = Run::infinite(false), high = Run::infinite(true);
-#pragma unroll
-        for (int i = 0; i < OWN_STRANDS * RUN; i++)
-            sums[i / RUN][i % RUN] = 0;
-    }
-
-    template <bool Sums> __device__ void survey_tile(const OwnStep &step, const Tile &tile) {
-        with_test(step, true, [&](auto counts) {
-#pragma unroll 1
-            for (int first = 0; first < ROWS; first += BATCH_KEYS) {
-#pragma unroll
-                for (int r = 0; r < BATCH; r++) {
-                    const Run own =
-                        Sums ? tile[first + row(r)][run()] : (&v_run(tile, row(r), run()))[first * BOX_RUNS];
-                    if (!counts(first + row(r)))
-                        continue;
-                    own.widen_range(low, high);
-#pragma unroll
-                    for (int i = 0; i < RUN && Sums; i++)
-                        sums[r % OWN_STRANDS][i] = __fadd_rn(sums[r % OWN_STRANDS][i], own[i]);
-                }
-            }
-        });
-    }
-
-    // The strands meet where the last tile was.
-    __device__ void end_chunk(const OwnStep &step, Tile &tile) {
-        auto &strands = reinterpret_cast<vea_channel_statistics(&)[STRANDS][CHANNELS]>(tile);
-        static_assert(sizeof strands <= sizeof tile);
-        sync();
-#pragma unroll
-        for (int i = 0; i < OWN_STRANDS * RUN; i++)
-            strands[row(i / RUN)][i % RUN * Runs + run()] = {sums[i / RUN][i % RUN], low[i % RUN],
-                                                             high[i % RUN]};
-        sync();
-#pragma unroll 1
-        for (int at = thread; at < CHANNELS; at += WORKER_THREADS) {
-            Statistics all;
-#pragma unroll 4
-            for (const auto &strand : strands)
-                all.add(strand[at]);
-            statistics_of(job, step.flat_head, step.piece, step.is_v)[at % Runs * RUN + at / Runs] = all;
-        }
-        show_to_async_proxy();
-    }
-
-    __device__ void summarise(const OwnStep &step, Tile &spare) {
-        constexpr int OWN = (CHANNELS + WORKER_THREADS - 1) / WORKER_THREADS;
-        const int kv_head = step.flat_head % launch.kv_heads;
-        const int64_t index = int64_t{step.piece} * launch.kv_heads + kv_head;
-        ChannelSummary own[OWN];
-        bool is_finite = true;
-#pragma unroll
-        for (int i = 0; i < OWN; i++) {
-            own[i] = ChannelSummary(launch, job, step.piece, kv_head,
-                                    (thread + i * WORKER_THREADS) % CHANNELS, CHANNELS);
-            is_finite &= own[i].is_finite;
-        }
-        const bool sound = largest_in_worker(!is_finite) == 0;
-#pragma unroll
-        for (int i = 0; i < OWN && thread < CHANNELS; i++)
-            own[i].store(launch, job, index, thread + i * WORKER_THREADS, sound, step.rows > 0,
-                         step.rows > 0 ? job.summaries[index] : reinterpret_cast<vea_head_summary &>(spare));
-        show_to_async_proxy();
     }
 
     // ---- K ----
@@ -233,7 +147,7 @@ template <bool Bf16, int Runs> struct Worker {
 #pragma unroll 1
         for (int way = 0; way < 4; way++) {
             const int thread = unhoisted(this->thread), own_row = 2 * way + key_in_group(thread / 4);
-            const bool counts = step.sound && (step.all_count || step.counts[own_row]);
+            const bool counts = step.all_count || step.counts[own_row];
             float x[OWN_RUNS][RUN], largest = 0;
 #pragma unroll
             for (int n = 0; n < OWN_RUNS; n++) {
@@ -286,7 +200,7 @@ template <bool Bf16, int Runs> struct Worker {
     __device__ void clear_hidden_values(const OwnStep &step, const Tile &tile) const {
 #pragma unroll 1
         for (int r = 0; r < Runs; r++)
-            if (!step.sound || !step.counts[row(r)])
+            if (!step.counts[row(r)])
                 v_run(tile, row(r), run()) = {};
         sync();
     }
@@ -318,27 +232,24 @@ template <bool Bf16, int Runs> struct Worker {
     __device__ void code_v(const OwnStep &step, const Tile &tile) {
         constexpr int OWN_RUNS = Runs / 4;
         constexpr bool HOLDS = Runs <= 16; // the tile in registers, since shared memory is the bottleneck
-        if (!step.all_count || !step.sound)
+        if (!step.all_count)
             clear_hidden_values(step, tile);
         const int thread = unhoisted(this->thread);
         Pairs pairs[HOLDS ? OWN_RUNS : 1];
         float factors[OWN_RUNS], largest = 0;
 #pragma unroll
         for (int n = 0; n < OWN_RUNS; n++) {
-            factors[n] = step.sound ? step.factors[(thread / 32 + 4 * n) * RUN + thread % 32 / 4] : 0;
-            if (HOLDS || launch.v_tile_scale)
-                load_turned(tile, thread / 32 + 4 * n, pairs[HOLDS ? n : 0]);
-            if (launch.v_tile_scale)
-                largest = higher(largest, __fmul_rn(largest_in(pairs[HOLDS ? n : 0]), factors[n]));
+            factors[n] = step.factors[(thread / 32 + 4 * n) * RUN + thread % 32 / 4];
+
+            load_turned(tile, thread / 32 + 4 * n, pairs[HOLDS ? n : 0]);
+            largest = higher(largest, __fmul_rn(largest_in(pairs[HOLDS ? n : 0]), factors[n]));
         }
-        if (launch.v_tile_scale) {
-            const float tile_factor =
-                settle_tile_scale(launch, step.flat_head, step.piece, largest_in_worker(largest), job.v_range,
-                                  thread == 0 && step.rows > 0);
+        const float tile_factor =
+            settle_tile_scale(launch, step.flat_head, step.piece, largest_in_worker(largest), job.v_range,
+                              thread == 0 && step.rows > 0);
 #pragma unroll
-            for (float &factor : factors)
-                factor = for_tile(factor, tile_factor);
-        }
+        for (float &factor : factors)
+            factor = for_tile(factor, tile_factor);
         uint8_t *packed =
             const_cast<uint8_t *>(launch.v) +
             (int64_t{step.flat_head} * launch.padded_v_dim + thread / 32 * RUN + thread % 32 / 8) *
@@ -360,8 +271,10 @@ template <bool Bf16, int Runs> struct Worker {
             code_v(step, tile);
         else if (CHANNELS <= VEA_FUSED_CHANGED_CHANNELS && launch.q_recipe.factors)
             code_changed_k(step, tile);
+        else if (step.all_count) // the usual tile needs no test of its rows
+            code_k(step, tile, [](int) { return true; });
         else
-            with_test(step, step.sound, [&](auto counts) { code_k(step, tile, counts); });
+            code_k(step, tile, [&](int row) { return step.counts[row]; });
     }
 };
 

@@ -94,8 +94,7 @@ struct ChannelSummary {
         const float least = job.one_pass ? 1 : __fdiv_rn(v_top, job.v_range);
         const float scale = keeps_first(job) ? scale_that_keeps(__fsub_rn(first_v, v_mean), least) : least;
         const float turn = launch.q_recipe.rotate ? vea_rotation_factor(launch.head_dim, channel) : 1;
-        if (channel == 0)
-            summary.sound = sound;
+
         summary.means[0][channel] = sound ? k_mean : 0;
         summary.means[1][channel] = sound ? v_mean : 0;
         if (launch.q_recipe.factors)
