@@ -64,7 +64,7 @@ typedef struct vea_progress {
 
 enum { VEA_COUNT_WORDS = 8 }; /* a count has a sector of the L2 to itself */
 
-enum { VEA_PART_EXTRA = 4 }; /* after a part's totals come its d and its m */
+enum { VEA_PART_EXTRA = 8 }; /* after a part's totals come its d and its m, and what the guard needs */
 
 typedef struct vea_launch {
     /* Contiguous, aligned to 16 bytes, and zero in the channels from head_dim to padded_dim. */

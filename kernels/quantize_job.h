@@ -67,8 +67,9 @@ enum {
 /* The third argument of fused.cu's kernels. */
 typedef struct vea_fused_job {
     vea_tensor_map k, v;
-    vea_progress progress; /* its goal is a head's tiles */
-    int32_t heads;         /* batch * kv_heads */
+    vea_progress progress;  /* its goal is a head's tiles */
+    int32_t heads;          /* batch * kv_heads */
+    int32_t follows_screen; /* the guard's, whose records are in the launch */
 } vea_fused_job;
 
 /* The argument of the kernel that moves V between a caller's tensor and the launch's packed form. */

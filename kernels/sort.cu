@@ -245,7 +245,7 @@ __device__ void measure_reach(const vea_launch &launch) {
         launch.tile_map
             .reaches[batch * launch.heads + (is_q ? head : head * (launch.heads / launch.kv_heads))];
     if (threadIdx.x % 32 == 0)
-        atomicMax(is_q ? &own.q : &own.k, bits);
+        atomicMax(&(is_q ? own.q : own.k)[vea_has_wide_qk(&launch)], bits);
 }
 
 } // namespace vea::sort

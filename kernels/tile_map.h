@@ -23,7 +23,7 @@ typedef struct vea_mapped_block {
 
 /* What vea_faint_keys_vanish needs of a head, as the bits of magnitudes, which order as integers. */
 typedef struct vea_head_reach {
-    uint32_t q, k;  /* k is in the entry of its KV head's first head */
+    uint32_t q[2], k[2]; /* as INT8 and as 16 bits; k is in the entry of its KV head's first head */
     uint32_t faint; /* complemented, so that the one nearest zero is the largest; in the entry that has the
                        index of the bias's own batch entry and head */
 } vea_head_reach;

@@ -1,14 +1,68 @@
 #include "attention/guard_gpu.h"
 
+#include "cpu/tasks.h"
 #include "fail.h"
+#include "guard/full_shape.h"
+#include "variants/variant.h"
+
+VEA_EMBEDDED_IMAGE(screen);
+VEA_EMBEDDED_IMAGE(full);
+
+static const vea_launch *first_of(const vea_guarded_launches *launches) {
+    return launches->has_int8 ? &launches->int8 : &launches->qk16;
+}
 
 vea_status vea_screen_on_gpu(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
-    (void)launches, (void)gpu, (void)stream;
-    return vea_fail(VEA_UNSUPPORTED, "this build has no kernels for the guard");
+    const vea_launch *launch = first_of(launches);
+    const int32_t channels = launch->head_dim > launch->v_dim ? launch->head_dim : launch->v_dim;
+    return vea_gpu_launch(&(vea_kernel_call){.image = &screen_image,
+                                             .entry = "vea_screen",
+                                             .gpu = gpu,
+                                             .stream = stream,
+                                             .grid = {(int64_t)launch->mask.sequences * launch->kv_heads},
+                                             .block = {(int32_t)vea_pieces(channels, 32) * 32, 3},
+                                             .arguments = {launch, &launches->screen}});
+}
+
+static vea_status launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
+    int32_t architecture, multiprocessors;
+    VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
+    vea_launch launch = launches->qk16;
+    launch.lse_offset = NULL;
+    /* An odd count, or the same block of every head would fall to the same few thread blocks. */
+    const int64_t most = VEA_FULL_BLOCKS_AN_SM * multiprocessors - 1,
+                  blocks = vea_guard_block_count(&launch.mask);
+    return vea_gpu_launch(&(vea_kernel_call){.image = &full_image,
+                                             .entry = "vea_full",
+                                             .gpu = gpu,
+                                             .stream = stream,
+                                             .grid = {blocks < most ? blocks : most},
+                                             .block = {VEA_FULL_THREADS},
+                                             .shared_bytes = VEA_FULL_SHARED_BYTES,
+                                             .starts_early = true,
+                                             .arguments = {&launch, &launches->screen}});
+}
+
+static vea_status launch_each(vea_guarded_launches *launches, int32_t gpu, void *stream,
+                              bool after_quantizer) {
+    if (launches->has_int8) {
+        VEA_TRY(vea_variant_launch(&vea_hopper, &launches->int8, gpu, stream, after_quantizer));
+        /* Heads that the screen has flagged need only the quantizer's V, and so start beside it too. */
+        launches->qk16.progress = launches->int8.progress;
+    }
+    VEA_TRY(vea_variant_launch(&vea_hopper_qk16, &launches->qk16, gpu, stream, after_quantizer));
+    return launch_full(launches, gpu, stream);
 }
 
 vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu, void *stream,
                               bool after_quantizer) {
-    (void)after_quantizer;
-    return vea_screen_on_gpu(launches, gpu, stream);
+    vea_guarded_launches own = *launches;
+    own.int8.capture = own.qk16.capture = (vea_capture){0};
+    vea_assign_blocks(&own, false);
+    VEA_TRY(launch_each(&own, gpu, stream, after_quantizer));
+    if (vea_build_for(&launches->qk16.capture) == VEA_BUILD_PLAIN)
+        return VEA_OK;
+    own = *launches;
+    vea_assign_blocks(&own, true);
+    return launch_each(&own, gpu, stream, false);
 }

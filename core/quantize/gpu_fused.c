@@ -78,7 +78,8 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
     static const char *const entries[][3] = {{"vea_fused_f16_8", "vea_fused_f16_16", "vea_fused_f16_32"},
                                              {"vea_fused_bf16_8", "vea_fused_bf16_16", "vea_fused_bf16_32"}};
     const vea_launch *launch = call.arguments[0];
-    vea_fused_job fused = {.heads = launch->batch * launch->kv_heads};
+    vea_fused_job fused = {.heads = launch->batch * launch->kv_heads,
+                           .follows_screen = progress && launch->guard.blocks && !job->balance};
     job->summaries = memory;
     fused.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
     fused.progress.goal = (uint32_t)(launch->padded_keys / VEA_QUANTIZE_ROWS);
@@ -96,6 +97,7 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
         .stream = call.stream,
         .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads_a_block)},
         .block = {job->channels, heads_a_block},
+        .starts_early = fused.follows_screen,
         .arguments = {launch, job, &fused}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];
     call.block[0] = VEA_FUSED_THREADS;

@@ -62,12 +62,14 @@ static void share_heads(const vea_launch *launch, hopper_plan *plan) {
     const vea_row_scales *pools = &launch->q_scale;
     const bool codes_q = !launch->q && !vea_has_wide_qk(launch);
     const bool alone = mask->cu_seqlens_q || vea_varies_along(mask, 1);
+    /* The screen treats a KV head's heads alike, but the guard's later reasons may part them. */
+    const bool parts_heads = launch->guard.needs || launch->guard.skips & VEA_SMALL_QK16_RESULT;
     plan->group_heads = alone ? 1 : launch->heads / launch->kv_heads;
     plan->pooled_rows = !codes_q || launch->q_len <= pools->ways ? 1 : pools->span / pools->ways;
     plan->block_heads = 1;
     for (int32_t heads = 2; heads <= HOPPER_BLOCK_ROWS / launch->q_len; heads++)
         if (plan->group_heads % heads == 0 && plan->pooled_rows == 1 && !mask->bias.data &&
-            !launch->capture.clocks)
+            !launch->capture.clocks && !parts_heads)
             plan->block_heads = heads;
     plan->head_multiplier = plan->block_heads > 1 ? (int32_t)vea_pieces(1 << 16, launch->q_len) : 0;
     plan->q_box_rows = plan->block_heads > 1 ? launch->q_len : HOPPER_BLOCK_ROWS;

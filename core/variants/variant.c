@@ -118,7 +118,7 @@ vea_status vea_variant_attributes(const vea_variant *variant, int32_t head_dim, 
     return vea_gpu_attributes(&call, attributes);
 }
 
-static vea_build build_for(const vea_capture *capture) {
+vea_build vea_build_for(const vea_capture *capture) {
     if (capture->qk || capture->m || capture->rescale || capture->d || capture->p || capture->pv ||
         capture->ro || capture->reciprocal)
         return VEA_BUILD_CAPTURE;
@@ -129,7 +129,7 @@ vea_status vea_variant_launch(const vea_variant *variant, const vea_launch *laun
                               bool after_quantizer) {
     const vea_kernel_set *set = NULL;
     VEA_TRY(vea_variant_kernels(variant, launch->head_dim, launch->v_dim, &set));
-    vea_kernel_call call = call_of(set, build_for(&launch->capture), gpu);
+    vea_kernel_call call = call_of(set, vea_build_for(&launch->capture), gpu);
     VEA_TRY(vea_measure_reach_on_gpu(launch, gpu, stream));
     call.stream = stream;
     call.starts_early = after_quantizer && vea_starts_early(variant, launch);

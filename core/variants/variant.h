@@ -66,6 +66,8 @@ static inline bool vea_starts_early(const vea_variant *variant, const vea_launch
     return variant->starts_early && !launch->mask.bias.data;
 }
 
+vea_build vea_build_for(const vea_capture *capture);
+
 /* Launches the build that the launch's capture calls for, on tiles that are sorted. Neither waits nor
  * allocates. `after_quantizer`: the stream's last kernel is vea's own, so this one may start as it ends. */
 vea_status vea_variant_launch(const vea_variant *variant, const vea_launch *launch, int32_t gpu, void *stream,

@@ -10,6 +10,13 @@ __device__ __forceinline__ int64_t row_offset(const vea_floats &source, int batc
     return batch * source.stride[0] + head * source.stride[1] + row * source.stride[2];
 }
 
+// An f32, or a 16-bit value in the low half.
+__device__ __forceinline__ float widened(int type, uint32_t bits) {
+    return type == VEA_FLOATS_F32   ? __uint_as_float(bits)
+           : type == VEA_FLOATS_F16 ? from_f16x2(bits).x
+                                    : from_bf16x2(bits).x;
+}
+
 // Any type but f64.
 __device__ __forceinline__ float read_float(const vea_floats &source, int64_t offset) {
     if (source.type == VEA_FLOATS_F32)

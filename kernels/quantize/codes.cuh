@@ -25,7 +25,7 @@ __device__ __forceinline__ void store_codes(const vea_launch &launch, const vea_
     __shared__ Scale of_groups[ROWS];
     const vea_row_scales &scales = IsQ ? launch.q_scale : launch.k_scale;
     vea_row_scales pools = IsQ ? job.q_pools : scales;
-    if (IsQ && (pools.span == 1 || (launch.q_recipe.per_row_if && *launch.q_recipe.per_row_if)))
+    if (IsQ && pools.span == 1)
         pools = {nullptr, 0, STRANDS, STRANDS, 1};
     const int span_bits = __ffs(unhoisted(pools.span)) - 1,
               way = unhoisted(threadIdx.y) >> (__ffs(pools.run) - 1) & (pools.ways - 1);

@@ -79,8 +79,18 @@ template <bool Bf16, int Runs> struct Loader {
         }
     }
 
-    // An item is one tile of K and then of V.
-    __device__ void fetch_item(uint32_t item) {
+    // Whether the guard's screen has found that nothing will read the codes of the head's K.
+    __device__ bool skips_int8(const Head &k) const {
+        if (!fused.follows_screen)
+            return false;
+        const vea_sequence sequence = vea_sequence_at(&launch.mask, k.sequence);
+        const int64_t first_block =
+            vea_guard_index(&launch.mask, &sequence, k.head * (launch.heads / launch.kv_heads), 0);
+        return sequence.rows > 0 && __ldcg(&launch.guard.blocks[first_block].reasons) & VEA_SCREEN_REASONS;
+    }
+
+    // An item is one tile of K and then of V. The first starts before the last kernel has ended.
+    __device__ void fetch_item(uint32_t item, bool has_waited) {
         const int flat_head = item / fused.progress.goal, piece = item - flat_head * fused.progress.goal;
         const int batch = flat_head / launch.kv_heads;
         const Head head(launch, job, K,
@@ -89,7 +99,7 @@ template <bool Bf16, int Runs> struct Loader {
         // It is negative or past the end if packing left the piece empty.
         const int first_key = (piece - vea_first_piece(&launch.mask, head.sequence, head.first, ROWS)) * ROWS;
 #pragma unroll 1
-        for (int is_v = job.keeps_qk; is_v < 2; is_v++) {
+        for (int is_v = job.keeps_qk || (has_waited && skips_int8(head)); is_v < 2; is_v++) {
             auto &step = pipeline.steps[at.slot];
             pipeline.ring.wait_empty(at);
             if (lane() == 0)
@@ -118,7 +128,7 @@ template <bool Bf16, int Runs> struct Loader {
             send_no_tile(number == 1, false);
         const uint32_t items = fused.heads * fused.progress.goal;
         for (uint32_t item = number * gridDim.x + blockIdx.x; item < items; item += PIPELINES * gridDim.x)
-            fetch_item(item);
+            fetch_item(item, item >= PIPELINES * gridDim.x);
         send_no_tile(false, true);
     }
 };
@@ -199,6 +209,7 @@ extern "C" __global__ void vea_start_fused(const __grid_constant__ vea_launch la
         vea::quantize::ChannelSummary(launch, job, sequence, head % launch.kv_heads, threadIdx.x,
                                       job.channels)
             .store(launch, job, head, threadIdx.x, true, true, job.summaries[head]);
+    vea::wait_for_last_kernel(); // the guard's screen may be running beside this one
 }
 
 #define KERNEL(type, is_bf16, runs) \

@@ -138,8 +138,8 @@ struct Head {
     const uint8_t *live; // ...nor those whose flags here are 0
     int64_t offset;
 
-    __device__ Head(const vea_launch &launch, const vea_quantize_job &job, Operand operand, int sequence,
-                    int head)
+    template <typename Job>
+    __device__ Head(const vea_launch &launch, const Job &job, Operand operand, int sequence, int head)
         : source(operand == Q   ? job.q
                  : operand == K ? job.k
                                 : job.v),
@@ -190,6 +190,26 @@ struct Head {
         return channel < channels
                    ? read_float(source, offset + row * source.stride[2] + channel * source.stride[3])
                    : 0;
+    }
+
+    // A channel of 32 rows. Each lane of the warp gives one row's offset, and all the loads go together. A
+    // channel past the last repeats it.
+    __device__ void load_samples(int64_t own_offset, int channel, float (&samples)[VEA_MEAN_SAMPLES]) const {
+        static_assert(VEA_MEAN_SAMPLES == 32);
+        uint32_t bits[VEA_MEAN_SAMPLES];
+        const auto load = [&](auto *data) {
+            data += min(channel, channels - 1) * source.stride[3];
+#pragma unroll
+            for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
+                bits[i] = __ldg(data + __shfl_sync(ALL_LANES, own_offset, i));
+        };
+        if (source.type == VEA_FLOATS_F32)
+            load(static_cast<const uint32_t *>(source.data));
+        else
+            load(static_cast<const uint16_t *>(source.data));
+#pragma unroll
+        for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
+            samples[i] = widened(source.type, bits[i]);
     }
 
     // A whole warp calls it. With no such rows, `first` is not under `end`.

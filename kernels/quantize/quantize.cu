@@ -60,10 +60,10 @@ __device__ void keys_and_values(const vea_launch &launch, const vea_quantize_job
     __syncthreads();
     const bool sound = summarise(launch, job, sequence, kv_head, rank == 0, summary);
     for_each_piece(ROWS, [&](const Head &head, bool is_v, int tile) {
-        if (is_v)
+        if (is_v && launch.v) // the guard's second quantizer leaves V to the first
             code_values<Run>(launch, job, head, tile * ROWS, sound, Channels(summary.means[1], threadIdx.x),
                              Channels(summary.factors[1], threadIdx.x));
-        else
+        else if (!is_v)
             code_keys<Run>(launch, job, head, tile * ROWS, sound, summary.means[0], summary.factors[0]);
     });
 }

@@ -140,29 +140,17 @@ struct ChannelSummary {
             of_k = {};
     }
 
-    // Gives the count of those that are live. A lane finds one sample's place, and all the loads go together.
+    // Gives the count of those that are live.
     __device__ static int add_samples(const Head &head, Census keys, int channel, Statistics &statistics) {
-        static_assert(VEA_MEAN_SAMPLES == 32);
+
         const int own = vea_sampled_key({keys.first, keys.end}, thread_index() % 32);
         const uint32_t counted = __ballot_sync(ALL_LANES, head.counts(own));
-        const int64_t first = head.offset + min(channel, head.channels - 1) * head.source.stride[3];
-        const auto add_all = [&](auto *data, auto widen) {
-            uint32_t bits[VEA_MEAN_SAMPLES];
+        float samples[VEA_MEAN_SAMPLES];
+        head.load_samples(head.offset + own * head.source.stride[2], channel, samples);
 #pragma unroll
-            for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
-                bits[i] = __ldg(data + first + __shfl_sync(ALL_LANES, own, i) * head.source.stride[2]);
-#pragma unroll
-            for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
-                if (counted >> i & 1 && channel < head.channels)
-                    statistics.sum = __fadd_rn(statistics.sum, widen(bits[i]));
-        };
-        if (head.source.type == VEA_FLOATS_F32)
-            add_all(static_cast<const uint32_t *>(head.source.data),
-                    [](uint32_t bits) { return __uint_as_float(bits); });
-        else
-            add_all(static_cast<const uint16_t *>(head.source.data), [&](uint32_t bits) {
-                return head.source.type == VEA_FLOATS_F16 ? from_f16x2(bits).x : from_bf16x2(bits).x;
-            });
+        for (int i = 0; i < VEA_MEAN_SAMPLES; i++)
+            if (counted >> i & 1 && channel < head.channels)
+                statistics.sum = __fadd_rn(statistics.sum, samples[i]);
         return __popc(counted);
     }
 };

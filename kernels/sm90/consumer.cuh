@@ -48,8 +48,13 @@ template <typename S> __device__ void start_block(Block<S> &block, Cursor<JOB_SL
 template <typename S> __device__ void finish_block(const Block<S> &block) {
     const float v_unit = block.place().v_unit.size;
     const float d = __fmaf_rn(v_unit, 0, block.rows.d); // a NaN must reach lse
+    const float2 slopes = block.job().q_scale[block.consumer][fresh_thread() % 128 / 4];
+    const float slope = __fmul_rn(block.rows.own(slopes.x, slopes.y), block.place().k_step);
+    const RowEvidence evidence{block.rows.top_m(),
+                               block.launch.v_tile_scale ? vea_largest_v_unit(&block.place().v_unit) : 1,
+                               !(slope <= block.launch.guard.most_slope)};
     BlockEpilogue<S>{block.launch, block.plan, block.job(), block.place(), block.ro, v_unit}.store(
-        d, block.rows.m(), block.shared.out[fresh_thread() / 32 - 4]);
+        d, block.rows.m(), evidence, block.shared.out[fresh_thread() / 32 - 4]);
 }
 
 template <typename S>

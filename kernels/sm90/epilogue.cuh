@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
+#include "sm90/guard_check.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/softmax.cuh"
 
@@ -40,7 +41,7 @@ template <typename S> struct BlockEpilogue {
                    : float2{0, 0};
     }
 
-    __device__ void store_part(float d, float m) const {
+    __device__ void store_part(float d, float m, const RowEvidence &evidence) const {
 #pragma unroll
         for (int s = 0; s < 2; s++) {
             const RowPlace own = row(8 * s + lane() / 4);
@@ -52,8 +53,10 @@ template <typename S> struct BlockEpilogue {
             for (int group = 0; group < GROUPS; group++)
                 pairs[4 * group + lane() % 4] = {__fmul_rn(ro[4 * group + 2 * s], v_unit),
                                                  __fmul_rn(ro[4 * group + 2 * s + 1], v_unit)};
-            if (lane() % 4 == s)
+            if (lane() % 4 == s) {
                 pairs[4 * GROUPS] = {d, m};
+                reinterpret_cast<RowEvidence &>(pairs[4 * GROUPS + 2]) = evidence;
+            }
         }
     }
 
@@ -160,10 +163,37 @@ template <typename S> struct BlockEpilogue {
         return normalizer;
     }
 
-    // `d` and `m` are those of the row that the lane keeps.
-    __device__ void store(float d, float m, Pieces &pieces) const {
+    // Of the row that the lane keeps, from its first Groups groups of channels.
+    template <int Groups> __device__ bool is_too_small(const RowCheck &check) const {
+        float largest[2] = {};
+#pragma unroll
+        for (int i = 0; i < 4 * Groups; i++)
+            largest[i / 2 % 2] = higher(largest[i / 2 % 2], fabsf(ro[i]));
+        const float own = lane() % 2 ? largest[1] : largest[0],
+                    neighbours = __shfl_xor_sync(ALL_LANES, lane() % 2 ? largest[0] : largest[1], 1);
+        const float strongest = higher(own, neighbours), weakest = lower(own, neighbours);
+        return check.is_too_small(higher(strongest, __shfl_xor_sync(ALL_LANES, strongest, 2)),
+                                  lower(weakest, __shfl_xor_sync(ALL_LANES, weakest, 2)));
+    }
+
+    // A few channels are enough to clear nearly every row.
+    __device__ void check_rows(float d, float m, const RowEvidence &evidence) const {
+        const RowCheck check{launch, evidence, block.floor, d, m, v_unit, job.v_scale[0]};
+        const RowPlace own = row(8 * (lane() % 2) + lane() / 4);
+        const bool is_suspect = is_too_small<2>(check) || evidence.is_noisy;
+        if (!__any_sync(ALL_LANES, is_suspect && own.row < block.rows))
+            return;
+        const bool is_small = is_too_small<GROUPS>(check);
+        if (own.row < block.rows && lane() % 4 < 2)
+            check.report(block.record[own.head], is_small); // heads that share a block have one block each
+    }
+
+    // The arguments are of the row that the lane keeps.
+    __device__ void store(float d, float m, const RowEvidence &evidence, Pieces &pieces) const {
         if (launch.splits > 1)
-            return store_part(d, m);
+            return store_part(d, m, evidence);
+        if (launch.guard.blocks)
+            check_rows(d, m, evidence);
         const RowNormalizer mine =
             block.only_divides ? RowNormalizer{rcp(d), 1, true} : normalizer_of(lane() % 2, d, m);
         const uint32_t seeing = __ballot_sync(ALL_LANES, mine.has_visible_key);

@@ -82,6 +82,21 @@ __device__ __forceinline__ void change_v_units(Shared<S> &shared, int slot, Plac
     }
 }
 
+// Each lane brings one tile's step. Scales order as their bits do, with NaN on top.
+template <typename S>
+__device__ __forceinline__ void raise_k_steps(Place<S::CONSUMERS> &place, const Step &step) {
+    uint32_t own = 0;
+#pragma unroll
+    for (int way = 0; way < (S::WIDE ? 1 : 4); way++)
+        own = max(own, __float_as_uint(fabsf(step.k_scale[way])));
+#pragma unroll
+    for (int consumer = 0; consumer < S::CONSUMERS; consumer++) {
+        const uint32_t largest = __reduce_max_sync(ALL_LANES, Step::kind(step.kinds, consumer) ? own : 0);
+        if (lane() == 0)
+            place.blocks[consumer].k_step = higher(place.blocks[consumer].k_step, __uint_as_float(largest));
+    }
+}
+
 // Each lane looks up one of 32 tiles, and sends it off when its turn comes.
 template <typename S>
 __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const hopper_plan &plan) {
@@ -99,6 +114,8 @@ __device__ void load_tiles(Shared<S> &shared, const vea_launch &launch, const ho
             const bool exists = first + lane() < place.tiles.to;
             const Step step = step_for<S>(launch, place, exists ? first + lane() : first);
             const float v_scale = launch.v_tile_scale ? v_scale_for(launch, place, step) : 1;
+            if (launch.guard.blocks)
+                raise_k_steps<S>(place, step);
 #pragma unroll 1
             for (uint32_t left = __ballot_sync(ALL_LANES, exists && step.kinds); left;
                  left &= left - 1, at.advance()) {

@@ -9,16 +9,20 @@ constexpr float CODES_PER_NAT = 11.5415603f; // 8 log2(e)
 constexpr float LARGEST_BIAS = 0x1p121f;     // in nats; its code stays under NO_KEY_YET
 
 // cap * tanh(logit / cap). Near 0 the exponential's form would cancel, so a series takes over.
-__device__ __forceinline__ float capped(float logit, const hopper_plan &plan) {
-    const float y = __fmul_rn(logit, plan.inverse_cap);
+__device__ __forceinline__ float capped(float logit, float cap, float inverse_cap) {
+    const float y = __fmul_rn(logit, inverse_cap);
     const float near_zero = __fmul_rn(logit, __fmaf_rn(__fmul_rn(y, y), -1 / 3.0f, 1));
     const float elsewhere =
-        __fmul_rn(__fmaf_rn(rcp(__fadd_rn(ex2(__fmul_rn(y, 2.88539008f)), 1)), -2, 1), plan.cap);
+        __fmul_rn(__fmaf_rn(rcp(__fadd_rn(ex2(__fmul_rn(y, 2.88539008f)), 1)), -2, 1), cap);
     float chosen; // with no branch
     asm("slct.f32.f32 %0, %1, %2, %3;"
         : "=f"(chosen)
         : "f"(elsewhere), "f"(near_zero), "f"(__fsub_rn(fabsf(y), 0x1p-4f)));
     return chosen;
+}
+
+__device__ __forceinline__ float limited_bias(float nats) {
+    return lower(higher(nats, -LARGEST_BIAS), LARGEST_BIAS);
 }
 
 constexpr int SLICE = 8; // of a lane's keys in one row, which are worked on together
@@ -37,22 +41,23 @@ __device__ __forceinline__ void add_nats(float (&x)[SLICE], uint32_t visible, Re
 
 __device__ __forceinline__ void add_bias(float (&x)[SLICE], uint32_t visible, const vea_floats &bias,
                                          int64_t offset) {
-    const auto limited = [](float nats) { return lower(higher(nats, -LARGEST_BIAS), LARGEST_BIAS); };
+
     const float *floats = static_cast<const float *>(bias.data) + offset;
     const uint16_t *halves = static_cast<const uint16_t *>(bias.data) + offset;
     if (bias.stride[3] != 1) {
 #pragma unroll 1
         for (int j = 0; j < SLICE; j++) {
             const float nats =
-                visible >> j & 1 ? limited(read_float(bias, offset + key_of_bit(j, 0) * bias.stride[3])) : 0;
+                visible >> j & 1 ? limited_bias(read_float(bias, offset + key_of_bit(j, 0) * bias.stride[3]))
+                                 : 0;
 #pragma unroll
             for (int i = 0; i < SLICE; i++)
                 x[i] = i == j ? __fmaf_rn(nats, CODES_PER_NAT, x[i]) : x[i];
         }
     } else if (bias.type == VEA_FLOATS_F32) {
-        add_nats(x, visible, [&](int key) { return limited(__ldg(floats + key)); });
+        add_nats(x, visible, [&](int key) { return limited_bias(__ldg(floats + key)); });
     } else if (bias.type == VEA_FLOATS_BF16) {
-        add_nats(x, visible, [&](int key) { return limited(from_bf16x2(__ldg(halves + key)).x); });
+        add_nats(x, visible, [&](int key) { return limited_bias(from_bf16x2(__ldg(halves + key)).x); });
     } else {
         add_nats(x, visible, [&](int key) { return from_f16x2(__ldg(halves + key)).x; });
     }

@@ -62,7 +62,8 @@ __device__ void transform(const Block<S> &block, Scores<float> &x, const uint32_
                                  : 0;
 #pragma unroll
         for (int j = 0; j < LANE_KEYS; j++)
-            x[place_of(s, j)] = capped(__fmaf_rn(offset, CODES_PER_NAT, x[place_of(s, j)]), block.plan);
+            x[place_of(s, j)] = capped(__fmaf_rn(offset, CODES_PER_NAT, x[place_of(s, j)]), block.plan.cap,
+                                       block.plan.inverse_cap);
     }
     if (biased) {
         for_each_slice(x, [&](float(&slice)[SLICE], int s, int first) {

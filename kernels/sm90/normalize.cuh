@@ -25,7 +25,7 @@ __device__ __forceinline__ int64_t out_offset(const vea_launch &launch, const ve
            (sequence.first_row + row) * launch.out_stride[2];
 }
 
-// Its totals, and after them its d and its m.
+// Its totals, and after them its d and its m. Four places after d comes its RowEvidence.
 __device__ __forceinline__ float *part_of(const vea_launch &launch, int part, int64_t flat_row) {
     return launch.parts + (int64_t{part} * launch.batch * launch.heads * launch.q_len + flat_row) *
                               (launch.padded_v_dim + VEA_PART_EXTRA);

@@ -43,7 +43,7 @@ template <typename S> struct QQuantizer {
                                  const hopper_plan &plan, float2 &scales) const {
         const uint32_t thread = fresh_thread();
         const vea_q_recipe &recipe = launch.q_recipe;
-        const int pooled = recipe.per_row_if && *recipe.per_row_if ? 1 : plan.pooled_rows;
+        const int pooled = plan.pooled_rows;
         float largest[2];
 #pragma unroll
         for (int s = 0; s < 2; s++) {

@@ -29,10 +29,12 @@ __device__ __forceinline__ bool faint_keys_vanish(const vea_launch &launch, int 
     const vea_head_reach *reaches = launch.tile_map.reaches + batch * launch.heads;
     const int64_t *stride = launch.mask.bias.stride;
     const uint32_t faint = (stride[0] ? reaches : launch.tile_map.reaches)[stride[1] ? head : 0].faint;
+    const int is_wide = vea_has_wide_qk(&launch);
     return faint && !launch.key_offset &&
-           vea_faint_keys_vanish(&launch.mask, launch.head_dim, __uint_as_float(reaches[head].q),
-                                 __uint_as_float(reaches[kv_head * (launch.heads / launch.kv_heads)].k),
-                                 -__uint_as_float(~faint));
+           vea_faint_keys_vanish(
+               &launch.mask, launch.head_dim, __uint_as_float(reaches[head].q[is_wide]),
+               __uint_as_float(reaches[kv_head * (launch.heads / launch.kv_heads)].k[is_wide]),
+               -__uint_as_float(~faint));
 }
 
 // Sets the tiles of a block whose rows are known.
@@ -91,9 +93,35 @@ __device__ __forceinline__ int count_steps(Place<Consumers> &place, const vea_la
     return steps;
 }
 
+// Whether the guard leaves a block to this launch. If so, the block gets its record.
+__device__ __forceinline__ bool takes_block(const vea_launch &launch, const vea_sequence &sequence, int head,
+                                            int first_row, BlockPlace &block) {
+    const vea_guard &guard = launch.guard;
+    vea_guard_block *record = &guard.blocks[vea_guard_index(&launch.mask, &sequence, head, first_row)];
+    const uint2 words = __ldcg(reinterpret_cast<const uint2 *>(record));
+    uint32_t reasons = words.x;
+    block.record = record;
+    block.floor = __uint_as_float(words.y);
+    if (guard.needs && !(reasons & VEA_SCREEN_REASONS)) {
+        wait_for_last_kernel(); // the INT8 one, which may yet find a reason
+        reasons = __ldcg(&record->reasons);
+    }
+    if (reasons & guard.skips & VEA_SAMPLED_LARGE_LOGITS)
+        *guard.needs_qk16 = 1;
+    return vea_guard_takes(&guard, reasons);
+}
+
+// Whether this is the guard's 16-bit launch, and the INT8 one has left it nothing.
+__device__ __forceinline__ bool is_needless(const vea_launch &launch) {
+    if (!launch.guard.needs)
+        return false;
+    wait_for_last_kernel();
+    return !uniform(__ldcg(launch.guard.needs_qk16));
+}
+
 // The whole warp calls it, and a lane places each block. Within a section the last rows come first: under a
 // causal mask they take longest. Every other job `reverses` its blocks, so that no one consumer always has
-// the longest, or the only one. False for a job that packed sequences leave empty.
+// the longest, or the only one. False for a job that packed sequences or the guard leave empty.
 template <int Consumers>
 __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_launch &launch,
                                           const hopper_plan &plan, uint32_t job, bool reverses) {
@@ -132,15 +160,21 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
     if (mask.block_mask.data && plan.group_blocks.value == 1)
         last_block += Consumers - 1 - last_block % Consumers;
     vea_span tiles{INT32_MAX, 0};
+    bool has_block = false;
     if (lane() < Consumers) {
         BlockPlace &block = place.blocks[lane()];
         const int in_job = reverses ? lane() : Consumers - 1 - lane();
         const uint32_t unit = number * plan.job_blocks + in_job, from_end = unit / plan.group_blocks;
         const int own_head = head + (unit - from_end * plan.group_blocks.value) * plan.block_heads;
-        const int first_row =
+        int first_row =
             (in_job >= share.from && in_job < share.to ? last_block - static_cast<int>(from_end) : -1) *
             BLOCK_ROWS;
+        if (launch.guard.blocks && first_row >= 0 &&
+            (first_row >= rows || !takes_block(launch, sequence, own_head, first_row, block)))
+            first_row = -BLOCK_ROWS;
+        has_block = first_row >= 0;
         block.head = own_head;
+        block.k_step = 0;
         block.v_unit = vea_first_v_unit();
         block.first_row = first_row;
         block.rows = first_row < 0 ? 0 : sequence.rows - first_row;
@@ -152,6 +186,8 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
         if (block.tiles.from < block.tiles.to)
             tiles = block.tiles;
     }
+    if (!__any_sync(ALL_LANES, has_block))
+        return false;
     tiles.to = __reduce_max_sync(ALL_LANES, tiles.to);
     tiles.from = min(__reduce_min_sync(ALL_LANES, tiles.from), tiles.to);
     const int steps = launch.tile_map.kinds ? count_steps(place, launch, tiles) : tiles.to - tiles.from;
@@ -174,8 +210,11 @@ __device__ void schedule_jobs(Shared<S> &shared, const vea_launch &launch, const
     };
     for (uint32_t job = plan.dealt_jobs ? blockIdx.x : next_job(); job < plan.jobs; job = next_job()) {
         auto &place = shared.jobs[at.slot].place;
-        if (!place_job(place, launch, plan, job, !S::TAKES_TURNS && at.slot))
+        if (!place_job(place, launch, plan, job, !S::TAKES_TURNS && at.slot)) {
+            if (S::WIDE && is_needless(launch))
+                break;
             continue;
+        }
         __syncwarp();
         shared.placed[at.slot].arrive();
         if (launch.progress.counts)
@@ -192,7 +231,10 @@ __device__ void schedule_jobs(Shared<S> &shared, const vea_launch &launch, const
     if (lane() == 0)
         shared.jobs[at.slot].place.steps = -1;
     shared.placed[at.slot].arrive();
-    wait_for_last_kernel(); // or the stream could go on while the quantizer ends
+    // The stream must not go on while the quantizer ends. The other thread blocks make room for the next
+    // kernel.
+    if (blockIdx.x == 0)
+        wait_for_last_kernel();
 }
 
 // Calls `visit(at)` for each job, as soon as its place is known.

@@ -81,6 +81,11 @@ struct Rows {
     __device__ float m() const {
         return __fmaf_rn(bias, -1 / CODES_PER_OCTAVE, M_AT_BIAS_0);
     }
+
+    // The `m` of the tile with the largest logit so far.
+    __device__ float top_m() const {
+        return __fmaf_rn(lowest_bias, -1 / CODES_PER_OCTAVE, M_AT_BIAS_0);
+    }
 };
 
 // Each lane has a slope of its own, and a hidden key becomes NaN, which the minima pass over. `visible` is

@@ -23,4 +23,8 @@ VEA_INLINE float vea_follow_v_unit(vea_v_unit *unit, float tile_scale) {
     return old * (1 / unit->size);
 }
 
+VEA_INLINE float vea_largest_v_unit(const vea_v_unit *unit) {
+    return unit->least * 0x1p40F;
+}
+
 #endif

@@ -1,0 +1,54 @@
+// The guard's check of a finished row, for the kernel and for the merging of parts. docs/hopper.md derives
+// it.
+#pragma once
+
+#include <float.h>
+
+#include "common/numbers.cuh"
+#include "contract.h"
+
+namespace vea::hopper {
+
+// What the check needs of a row beside its totals. Each is the largest over the parts of its keys.
+struct alignas(16) RowEvidence {
+    float top_m;       // the `m` of the tile that has its largest logit
+    float v_unit;      // the largest scale among its tiles of V
+    uint32_t is_noisy; // its logits are too coarse
+
+    __device__ void add(const RowEvidence &other) {
+        top_m = fmaxf(top_m, other.top_m);
+        v_unit = higher(v_unit, other.v_unit);
+        is_noisy |= other.is_noisy;
+    }
+};
+
+struct RowCheck {
+    const vea_launch &launch;
+    RowEvidence evidence;
+    float floor, d, m;
+    float totals_unit, v_scale; // the second is NaN where a survey found the head's K or V not finite
+
+    // A row's channels fall in four groups, as they do in a quad's lanes. The arguments are the largest and
+    // the smallest of the groups' largest totals.
+    __device__ bool is_too_small(float strongest, float weakest) const {
+        const float reciprocal = rcp(d), to_result = __fmul_rn(reciprocal, totals_unit);
+        const float top_weight = __fmul_rn(__fmul_rn(448, ex2(__fsub_rn(evidence.top_m, m))), reciprocal);
+        const float need = __fmul_rn(evidence.v_unit, __fsqrt_rn(top_weight));
+        strongest = __fmul_rn(strongest, to_result), weakest = __fmul_rn(weakest, to_result);
+        return d != 0 && !(strongest <= FLT_MAX && strongest >= __fmul_rn(floor, need) &&
+                           weakest >= __fmul_rn(launch.guard.group_floor, need) && !isnan(v_scale));
+    }
+
+    // Gives the row's block the reason, if there is one.
+    __device__ void report(vea_guard_block &record, bool is_too_small) const {
+        const bool is_wide = vea_has_wide_qk(&launch);
+        if (evidence.is_noisy && !is_wide)
+            *launch.guard.needs_qk16 = 1;
+        if (evidence.is_noisy)
+            atomicOr(&record.reasons, is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS);
+        else if (is_too_small)
+            atomicOr(&record.reasons, is_wide ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT);
+    }
+};
+
+} // namespace vea::hopper
