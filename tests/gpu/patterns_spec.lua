@@ -1,49 +1,11 @@
 local bits = require "tests.support.bits"
 local draws = require "tests.support.draws"
+local gpu_cases = require "tests.support.gpu_cases"
 local needs = require "tests.support.needs"
 local quantizers = require "tests.support.quantizers"
 local raises = require "tests.support.raises"
 local stream = require "tests.support.stream"
 local vea = require "vea"
-
--- These share the seeds among processes, for the slow sanitizers.
-local FIRST, COUNT = tonumber(os.getenv "VEA_TEST_FIRST") or 1, tonumber(os.getenv "VEA_TEST_SHAPES") or 200
-local HEAD_SIZES =
-    { { 64, 64 }, { 128, 128 }, { 128, 128 }, { 192, 128 }, { 256, 256 }, { 72, 72 }, { 96, 40 } }
-
---- Any problem, on the CPU. Most have the dtypes and head sizes of the fast paths, and some have few queries.
-local function random_case(variant, seed)
-    local draw = draws.new(seed)
-    local most = { q_len = draw { 3, 20, 300, 300 }, kv_len = draw { 100, 700, 700, 1300 }, head_dim = 256 }
-    local given = draws.pattern_options(draw, most)
-    if seed % 4 > 0 then
-        given.head_dim, given.v_dim = unpack(draw(HEAD_SIZES))
-        given.dtype = draw { "bf16", "bf16", "f16" }
-    end
-    local quantizer = draws.newer_options(draw, variant)
-    if seed % 3 == 0 then
-        quantizer =
-            { granularity = variant == "hopper" and draw { "block", "warp", "thread", "thread" } or nil }
-    end
-    local problem = vea.generate(given)
-    return problem,
-        quantizer,
-        { out_dtype = draw { "bf16", "bf16", "f16", "f32" }, splits = draw { 1, 1, 1, 2, 5 } },
-        draw
-end
-
---- Reports every seed that fails, since one seldom shows the cause.
-local function for_each_seed(check)
-    local failures = {}
-    for seed = FIRST, FIRST + COUNT - 1 do
-        local ok, message = pcall(check, seed)
-        failures[#failures + 1] = not ok and ("seed %d: %s"):format(seed, message) or nil
-    end
-    assert(
-        #failures == 0,
-        ("%d seeds fail:\n%s"):format(#failures, table.concat(failures, "\n", 1, math.min(#failures, 12)))
-    )
-end
 
 local function with(settings, more)
     return require("vea.base.options").merge(settings, more)
@@ -53,12 +15,12 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
     describe(variant .. " on random patterns #gpu #patterns", function()
         it("equals its model on every checkpoint, with and without capture", function()
             needs.gpu(variant)
-            for_each_seed(function(seed)
-                local problem, quantizer, settings = random_case(variant, seed)
+            gpu_cases.for_each_seed(function(seed)
+                local problem, quantizer, settings = gpu_cases.random(variant, seed)
                 local inputs = problem:quantize(variant, quantizer)
                 local model = vea.run(variant, inputs, with(settings, { device = "cpu", capture = true }))
                 local run = vea.run(variant, inputs, with(settings, { device = "cuda", capture = true }))
-                for _, name in ipairs { "qk", "m", "rescale", "p", "pv", "d", "ro", "reciprocal" } do
+                for _, name in ipairs(gpu_cases.checkpoints) do
                     bits.expect_same(
                         run.checkpoints[name],
                         model.checkpoints[name],
@@ -76,8 +38,8 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
 
         it("is quantized to the CPU's bits", function()
             needs.gpu(variant)
-            for_each_seed(function(seed)
-                local problem, quantizer = random_case(variant, seed)
+            gpu_cases.for_each_seed(function(seed)
+                local problem, quantizer = gpu_cases.random(variant, seed)
                 local want = problem:quantize(variant, quantizer)
                 quantizers.each(seed, function()
                     local got = problem:to("cuda"):quantize(variant, quantizer)
@@ -88,15 +50,9 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
 
         it("gives the model's bits in one call on a stream, whatever is hidden", function()
             needs.gpu(variant)
-            for_each_seed(function(seed)
-                local problem, quantizer, settings, draw = random_case(variant, seed)
-                problem = problem.q.dtype == "f64"
-                        and problem:with {
-                            q = problem.q:to "f32",
-                            k = problem.k:to "f32",
-                            v = problem.v:to "f32",
-                        }
-                    or problem
+            gpu_cases.for_each_seed(function(seed)
+                local problem, quantizer, settings, draw = gpu_cases.random(variant, seed)
+                problem = gpu_cases.without_f64(problem)
                 settings.quantizer, settings.lse = quantizer, draw(1, 3) == 1
                 local want, want_lse = stream.attend(variant, problem, settings)
                 local live = require("vea.attention.pattern").live_keys(problem):to("f32")
@@ -309,8 +265,8 @@ end
 describe("FP64 attention on random patterns #gpu #patterns", function()
     it("agrees with the CPU's", function()
         needs.gpu()
-        for_each_seed(function(seed)
-            local problem = random_case("hopper", seed)
+        gpu_cases.for_each_seed(function(seed)
+            local problem = gpu_cases.random("hopper", seed)
             local got, want = problem:exact { device = "cuda" }, problem:exact { device = "cpu" }
             vea.expect(got.out, want.out, { max_abs = 1e-11 })
             vea.expect(got.lse, want.lse, { max_abs = 1e-10 })

@@ -1,0 +1,98 @@
+local bits = require "tests.support.bits"
+local draws = require "tests.support.draws"
+local gpu_cases = require "tests.support.gpu_cases"
+local merge = require("vea.base.options").merge
+local needs = require "tests.support.needs"
+local quantizers = require "tests.support.quantizers"
+local stream = require "tests.support.stream"
+local vea = require "vea"
+
+--- Scales a few stretches of rows or channels, each in one head, so that the blocks need different precisions.
+local function disturb(problem, draw)
+    local is_f16 = problem.q.dtype == "f16"
+    for _ = 1, draw(1, 4) do
+        local name = draw { "q", "q", "k", "v", "v" }
+        local tensor = problem.layout == "bnhd" and problem[name]:transpose(1, 2) or problem[name]
+        local head = tensor[draw(0, tensor.shape[1] - 1)][draw(0, tensor.shape[2] - 1)]
+        local axis = draw { 0, 0, 0, 1 }
+        local length = head.shape[axis + 1]
+        local from = draw(0, length - 1)
+        local stretch = head:slice(axis, from, math.min(from + draw { 1, 1, 5, 100 }, length))
+        stretch:copy(stretch * draw { 1e-4, 8, is_f16 and 8 or 300, is_f16 and 1e-3 or 1e5 })
+    end
+    return problem
+end
+
+local function mixed_case(variant, seed)
+    local problem, quantizer, settings, draw = gpu_cases.random(variant, seed)
+    return disturb(gpu_cases.without_f64(problem), draw), quantizer, settings, draw
+end
+
+for _, variant in ipairs { "hopper", "hopper_qk16" } do
+    describe(variant .. " with the guard #gpu #guard", function()
+        it("makes its model's choices, and has its checkpoints and bits", function()
+            needs.gpu(variant)
+            local mixed_runs = 0
+            local seeds = gpu_cases.for_each_seed(function(seed)
+                local problem, quantizer, settings = mixed_case(variant, seed)
+                local function attend(device, capture)
+                    local more = { variant = variant, device = device, capture = capture }
+                    return vea.attention(problem, merge(merge(quantizer, settings), more))
+                end
+                local model = attend("cpu", true)
+                for _, capture in ipairs { false, true } do
+                    local run, label = attend("cuda", capture), ("%s, capture %s"):format(problem, capture)
+                    bits.expect_same(run.reasons, model.reasons, label .. ": reasons")
+                    for _, name in ipairs(capture and gpu_cases.checkpoints or {}) do
+                        bits.expect_same(run.checkpoints[name], model.checkpoints[name], label .. ": " .. name)
+                    end
+                    bits.expect_same(run.out, model.out, label .. ": out")
+                    vea.expect(run.lse, model.lse, { rel_l1 = 1e-6 })
+                end
+                mixed_runs = mixed_runs + (model.precision.full % 1 > 0 and 1 or 0)
+            end)
+            assert.is_true(mixed_runs >= math.floor(seeds / 20))
+        end)
+
+        it("gives its model's bits in one call on a stream", function()
+            needs.gpu(variant)
+            gpu_cases.for_each_seed(function(seed)
+                local problem, quantizer, settings, draw = mixed_case(variant, seed)
+                settings.quantizer, settings.lse = quantizer, draw(1, 3) == 1
+                local want = stream.attend(variant, problem, settings)
+                quantizers.each(seed, function()
+                    bits.expect_same(stream.attend(variant, problem:to("cuda"), settings), want, tostring(problem))
+                end)
+            end)
+        end)
+
+        it("repeats its model's bits where the launches overlap #large", function()
+            needs.gpu(variant)
+            for seed, shape in ipairs { { 48, 48, 600, 600, 128 }, { 64, 16, 2, 2000, 64 }, { 40, 20, 300, 900, 64 } } do
+                local heads, kv_heads, queries, keys, head_dim = unpack(shape)
+                local problem = vea.generate {
+                    heads = heads,
+                    kv_heads = kv_heads,
+                    q_len = queries,
+                    kv_len = keys,
+                    head_dim = head_dim,
+                    causal = "bottom_right",
+                    dtype = "bf16",
+                }
+                local draw = draws.new(seed)
+                for head = 0, kv_heads - 1, 3 do -- the screen flags these
+                    problem.k[0][head]:copy(problem.k[0][head] * 5)
+                    disturb(problem, draw)
+                end
+                for _, splits in ipairs { 1, 3 } do
+                    local want, on_gpu = stream.attend(variant, problem, { splits = splits }), problem:to("cuda")
+                    for _ = 1, 3 do
+                        quantizers.each(seed, function()
+                            bits.expect_same(stream.attend(variant, on_gpu, { splits = splits }), want, tostring(problem))
+                        end)
+                    end
+                end
+            end
+        end)
+    end)
+end
