@@ -140,7 +140,7 @@ vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_pl
                           (int64_t)mask->sequences * mask->kv_heads));
     if (plan->keeps_qk && job.k_codes)
         VEA_TRY(launch_on(call, "vea_copy_k", key_blocks));
-    if (plan->kv_is_kept && launch->v)
+    if (plan->kv_is_kept && !launch->guard.blocks) /* or the screen has done it */
         VEA_TRY(vea_gpu_clear(call.gpu, launch->counter, sizeof *launch->counter, stream));
     if (!plan->kv_is_kept && (launch->v || !plan->keeps_qk))
         VEA_TRY(launch_keys(call, problem, plan, &job, progress));

@@ -84,7 +84,7 @@ __launch_bounds__(3 * VEA_QUANTIZE_MAX_DIM) void vea_screen(const __grid_constan
                                                             const __grid_constant__ vea_screen_job job) {
     vea::let_next_kernel_start();
     if (blockIdx.x == 0 && vea::quantize::thread_index() == 0) {
-        *launch.guard.needs_qk16 = 0;
+        *launch.guard.needs_qk16 = *launch.counter = 0;
         if (job.second_counter)
             *job.second_counter = 0;
     }

@@ -67,6 +67,14 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
     __syncthreads();
 }
 
+// Whether this is the guard's 16-bit launch, and the INT8 one has left it nothing.
+__device__ __forceinline__ bool is_needless(const vea_launch &launch) {
+    if (!launch.guard.needs || __ldcg(launch.guard.needs_qk16))
+        return false;
+    wait_for_last_kernel();
+    return !__ldcg(launch.guard.needs_qk16);
+}
+
 template <typename S> __device__ void attend(const vea_launch &launch, const hopper_plan &plan) {
     constexpr int CONSUMER_REGISTERS = S::CONSUMERS == 3 ? 160 : 232;
     constexpr int PRODUCER_REGISTERS = S::CONSUMERS == 3 ? 32 : 40;
@@ -75,6 +83,8 @@ template <typename S> __device__ void attend(const vea_launch &launch, const hop
     extern __shared__ __align__(1024) char memory[];
     Shared<S> &shared = *reinterpret_cast<Shared<S> *>(memory);
     let_next_kernel_start();
+    if (S::WIDE && uniform(is_needless(launch)))
+        return;
     prepare(shared, plan);
     if (!launch.progress.has_q)
         wait_for_last_kernel();

@@ -17,7 +17,7 @@ function M.on(multiprocessors, work)
     end
 end
 
---- Calls `work` with each quantizer. The seed picks how many SMs the flowing one gets.
+--- Calls `work` with each quantizer. The seed picks how many SMs the fused one gets.
 function M.each(seed, work)
     local counts = { 1, 2, 5, 40, require("vea.attention.variants").gpus()[1].multiprocessors }
     M.on(0, work)
