@@ -47,8 +47,7 @@ typedef struct vea_capture {
 
 /* For a kernel that makes INT8 of wide_q itself; q_scale then gives the groups alone. */
 typedef struct vea_q_recipe {
-    const float *factors;      /* NULL, or [sequences, kv_heads, padded_dim]: each channel's multiplier */
-    const uint8_t *per_row_if; /* NULL, or one flag: where it is set, each row is a group */
+    const float *factors; /* NULL, or [sequences, kv_heads, padded_dim]: each channel's multiplier */
     float clip;
     int32_t rotate;
 } vea_q_recipe;

@@ -44,7 +44,6 @@ typedef struct vea_quantize_job {
     void *q_codes, *k_codes;
     int32_t code_type; /* of those: 0 for INT8, or VEA_FLOATS_F16 or _BF16 */
     int32_t keeps_qk;  /* they are plain copies */
-    vea_row_scales q_pools;
     float *q_mean, *balance, *k_mean;
     vea_channel_statistics *statistics; /* [batch * kv_heads, chunks, K and V, channels] */
     vea_head_summary *summaries;        /* [sequences, kv_heads], for fused.cu */

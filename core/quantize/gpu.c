@@ -108,7 +108,6 @@ vea_status vea_quantize_on_gpu(const vea_problem *problem, const vea_quantize_pl
         .k_codes = parts[VEA_PART_K].data,
         .code_type = plan->qk_dtype == VEA_I8 ? 0 : (int32_t)plan->qk_dtype,
         .keeps_qk = plan->keeps_qk,
-        .q_pools = {.span = plan->q_groups.span, .ways = plan->q_groups.ways, .run = plan->q_groups.run},
         .q_mean = parts[VEA_PART_Q_MEAN].data,
         .balance = parts[VEA_PART_BALANCE].data,
         .k_mean = parts[VEA_PART_K_MEAN].data,

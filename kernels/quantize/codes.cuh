@@ -24,7 +24,7 @@ __device__ __forceinline__ void store_codes(const vea_launch &launch, const vea_
     __shared__ uint32_t largest[ROWS];  // by group; magnitudes order as their bits do, with NaN on top
     __shared__ Scale of_groups[ROWS];
     const vea_row_scales &scales = IsQ ? launch.q_scale : launch.k_scale;
-    vea_row_scales pools = IsQ ? job.q_pools : scales;
+    vea_row_scales pools = scales;
     if (IsQ && pools.span == 1)
         pools = {nullptr, 0, STRANDS, STRANDS, 1};
     const int span_bits = __ffs(unhoisted(pools.span)) - 1,
