@@ -25,7 +25,7 @@ from timer import by_turns, timed
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from vea_torch._core import outputs
+from vea_torch._core import find_variant, outputs
 from vea_torch.dispatch import auto, costs
 from vea_torch.problem.keywords import NO_KEYWORDS
 from vea_torch.problem.sdpa import Call
@@ -193,7 +193,7 @@ def main() -> None:
         outputs.write(args.json, "speed", [json.dumps({"format": "vea-speed", "draws": rows}).encode()])
     for label, others in (
         ("PyTorch", ["pytorch"]),
-        ("the better of vea and PyTorch", [auto.VARIANT, "pytorch"]),
+        ("the better of vea and PyTorch", [find_variant(None).name, "pytorch"]),
     ):
         speeds = [min(row[name] for name in others) / row["auto"] for row in rows]
         mean = statistics.geometric_mean(speeds)

@@ -14,6 +14,7 @@ from .dispatch.auto import report as auto_report
 from .dispatch.counts import SwapReport
 from .dispatch.functional import attention
 from .dispatch.kept_kv import KeptKV
+from .dispatch.precision import Precision, precision
 from .dispatch.timing import Timing, bench
 from .errors import UnsupportedError
 from .problem.quantizer import Quantizer
@@ -24,6 +25,7 @@ __all__ = [
     "Check",
     "KVCache",
     "KeptKV",
+    "Precision",
     "Quantizer",
     "Recipe",
     "Recording",
@@ -34,6 +36,7 @@ __all__ = [
     "auto_report",
     "bench",
     "check",
+    "precision",
     "recipes",
     "record",
     "swap",

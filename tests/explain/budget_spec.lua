@@ -130,11 +130,9 @@ describe("run:error_budget", function()
     it("advises the change that it measured to help most", function()
         local biased = problem:with { k = problem.k + 100 }
         local budget = bare.attention(biased, { smooth_k = false }):error_budget()
-        assert.same({ smooth_k = true }, budget.remedies[1].changes)
-        assert.equal(
-            vea.compare(bare.attention(biased).out, biased:exact().out).rel_l1,
-            budget.remedies[1].rel_l1
-        )
+        assert.same({ guard = true }, budget.remedies[1].changes)
+        local guarded = bare.attention(biased, { smooth_k = false, guard = true })
+        assert.equal(vea.compare(guarded.out, biased:exact().out).rel_l1, budget.remedies[1].rel_l1)
         assert.matches("most from k.*smooth_k = true would help most", tostring(budget))
     end)
 
@@ -146,15 +144,15 @@ describe("run:error_budget", function()
 
     it("measures against the dequantized inputs where there is no problem, and says so", function()
         local run = vea.attention(problem, { variant = "pipelined", smooth_v = true })
-        local bare, full = vea.run("pipelined", run.inputs:with {}):error_budget(), run:error_budget()
-        assert.same({ 0, 0, 0, "p" }, { bare.q.rel_l1, bare.k.rel_l1, bare.v.rel_l1, bare.largest })
-        assert.near(full.p.rel_l1, bare.total.rel_l1, 0.002)
-        assert.matches("against the dequantized inputs", tostring(bare))
+        local alone, full = vea.run("pipelined", run.inputs:with {}):error_budget(), run:error_budget()
+        assert.same({ 0, 0, 0, "p" }, { alone.q.rel_l1, alone.k.rel_l1, alone.v.rel_l1, alone.largest })
+        assert.near(full.p.rel_l1, alone.total.rel_l1, 0.002)
+        assert.matches("against the dequantized inputs", tostring(alone))
 
         local heads = vea.generate { batch = 2, heads = 2, q_len = 20, kv_len = 70, head_dim = 16 }
         local part = { batch = 1, head = 1, rows = { 5, 15 } }
-        bare = vea.run("hopper", heads:quantize("hopper"):with {}):error_budget(part)
-        assert.near(bare.p.rel_l1, bare.total.rel_l1, 0.002)
+        alone = vea.run("hopper", heads:quantize("hopper"):with {}):error_budget(part)
+        assert.near(alone.p.rel_l1, alone.total.rel_l1, 0.002)
     end)
 
     it("takes a selection within what the run computed", function()

@@ -124,8 +124,8 @@ describe("run:diagnose", function()
             :reshape({ 2, 2, 20, 2, 4, 2, 32 })
             :permute({ 0, 1, 6, 2, 4, 3, 5 })
             :reshape { 2, 2, 32, 320 }
-        local bare = vea.run("pipelined", run.inputs:with { v = packed, v_packed = true })
-        for _, subject in ipairs { run, bare } do
+        local alone = vea.run("pipelined", run.inputs:with { v = packed, v_packed = true })
+        for _, subject in ipairs { run, alone } do
             local found = only_finding(subject, "v_underflow")
             assert.same(
                 { 0, 2, 17, 200, 1 },

@@ -1,4 +1,3 @@
-local bare = require "tests.support.bare"
 local bits = require "tests.support.bits"
 local cases = require "tests.guard.cases"
 local devices = require "tests.support.devices"
@@ -52,7 +51,8 @@ describe("the guard", function()
     it("is what puts those cases right", function()
         local wrong = 0
         for _, case in ipairs(cases.list) do
-            wrong = wrong + (cases.is_right(case, bare.attention(case.problem, case.options).out) and 0 or 1)
+            local run = vea.attention(case.problem, options.merge(case.options or {}, { guard = false }))
+            wrong = wrong + (cases.is_right(case, run.out) and 0 or 1)
         end
         assert.is_true(wrong >= #cases.list - 1, wrong)
     end)

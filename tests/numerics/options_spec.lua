@@ -50,7 +50,7 @@ describe("the quantizer's options", function()
             assert.equal(value, vea.load_run(path).options[name])
         end
         assert.is_nil(
-            attend(plain, { balance = false, one_pass = false, splits = 1, out_dtype = "bf16" }):save(path).options.balance
+            attend(plain, { balance = false, one_pass = false }):save(path).options.balance
         )
         assert.equal("1", select(2, vea.load(path)).version)
     end)

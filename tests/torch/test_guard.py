@@ -1,7 +1,7 @@
 """With no options, attention is right wherever PyTorch's own is."""
 
+import math
 import random
-
 
 import pytest
 import torch
@@ -9,22 +9,35 @@ import vea_torch
 from support import same_bits
 from torch.nn.functional import scaled_dot_product_attention
 from vea_torch import flash, sage
+from vea_torch.dispatch import auto
 
 GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
-TOTAL, ROW, CHANNEL = 0.07, 0.2, 0.2
+BOUNDS = 0.07, 0.2, 0.2
 MASKS = "none", "causal", "window", "lengths", "packed", "documents", "blocks", "key bias", "dense bias"
 
 
-def errors(out, truth):
-    """In the worst head, once its channels have one size: in total, in a row and in a channel."""
-    units = truth.abs().mean(2, keepdim=True).clamp(min=1e-300)
-    off, sizes = (out.cpu().double() - truth).abs() / units, truth.abs() / units
-    return [float((off.sum(axes) / sizes.sum(axes).clamp(min=1e-300)).max()) for axes in ((2, 3), 3, 2)]
+class Truth:
+    """FP64 attention, and the size of each of its channels."""
 
+    def __init__(self, q, k, v, bias=0.0):
+        q, k, v = (x.cpu().double() for x in (q, k, v))
+        weights = (q @ k.mT * q.size(3) ** -0.5 + bias).softmax(3)
+        self.out = weights @ v
+        # Under flat attention all rows are alike, so by chance a channel's terms can cancel in all of them.
+        # The guard does not cover that, and such a channel counts at the size that is usual for its terms.
+        least = (2 / math.pi * weights**2 @ v**2).sqrt()
+        is_cancelled = self.out.abs().mean(2, keepdim=True) < least.mean(2, keepdim=True)
+        self.sizes = torch.where(is_cancelled, least, self.out.abs())
 
-def is_right(out, truth):
-    return all(error <= bound for error, bound in zip(errors(out, truth), (TOTAL, ROW, CHANNEL)))
+    def errors(self, out):
+        """In the worst head, once its channels have one size: in total, in a row and in a channel."""
+        units = self.sizes.mean(2, keepdim=True).clamp(min=1e-300)
+        off, sizes = (out.cpu().double() - self.out).abs() / units, self.sizes / units
+        return [float((off.sum(axes) / sizes.sum(axes).clamp(min=1e-300)).max()) for axes in ((2, 3), 3, 2)]
+
+    def holds(self, out):
+        return all(error <= bound for error, bound in zip(self.errors(out), BOUNDS, strict=True))
 
 
 def draw_mask(kind, choose, tokens, dtype):
@@ -77,14 +90,94 @@ def on(device, keywords):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_scaled_rows_channels_and_hidden_tokens(device):
-    wrong, judged, seeds = {}, 0, range(180)
+    wrong, judged, seeds = {}, 0, range(360)
     for seed in seeds:
         qkv, keywords, bias = draw(seed)
-        truth = scaled_dot_product_attention(*(x.double() for x in qkv), bias.double())
-        if is_right(scaled_dot_product_attention(*qkv, bias), truth):
+        truth = Truth(*qkv, bias.double().masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf))
+        if truth.holds(scaled_dot_product_attention(*qkv, bias)):
             out = vea_torch.attention(*(x.to(device) for x in qkv), **on(device, keywords))
             judged += 1
-            if not is_right(out, truth):
-                wrong[seed] = errors(out, truth)
+            if not truth.holds(out):
+                wrong[seed] = truth.errors(out)
     assert wrong == {}
     assert judged > 0.8 * len(seeds)
+
+
+def large_logits(device="cpu"):
+    """In which INT8 is far off: one channel is large in Q and the same in all keys."""
+    q, k, v = (torch.randn(1, 2, 200, 64, dtype=torch.bfloat16, device=device) for _ in "qkv")
+    q[:, 0, :, 0], k[:, 0, :, 0] = 1000, 0
+    return q, k, v
+
+
+def by_row(function):
+    return lambda *qkv: function(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
+
+
+def swapped(*qkv):
+    with vea_torch.swap():
+        return scaled_dot_product_attention(*qkv)
+
+
+ENTRY_POINTS = {
+    "swap": swapped,
+    "flash": by_row(flash.flash_attn_func),
+    "sage": sage.sageattn,
+    "kept": lambda q, k, v: vea_torch.KeptKV(k, v).attention(q),
+    "compiled": torch.compile(vea_torch.attention, backend="eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_every_entry_point_has_the_one_default(name, device):
+    qkv = large_logits(device)
+    truth = Truth(*qkv)
+    out = ENTRY_POINTS[name](*qkv)
+    assert truth.holds(out) and same_bits(out, vea_torch.attention(*qkv))
+    assert not truth.holds(vea_torch.attention(*qkv, quantizer=vea_torch.Quantizer(guard=False)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_precision_gives_the_shares(device):
+    qkv = large_logits(device)
+    assert vea_torch.precision(*qkv) == (0.5, 0.5, 0)
+    assert vea_torch.precision(*qkv, quantizer=vea_torch.Quantizer(guard=False)).int8 == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bits_depend_neither_on_the_batch_nor_on_the_kind_of_mask(device):
+    alone = large_logits(device)
+    both = [torch.cat([x, 100 * x.flip(2)]) for x in alone]
+    seen = torch.ones(2, 1, 200, 200, dtype=torch.bool, device=device).tril()
+    seen[1, :, :, -1] = False
+    lowest = torch.where(seen, 0, torch.finfo(torch.bfloat16).min).bfloat16()
+    want = vea_torch.attention(*alone, is_causal=True, splits=1)
+    for keywords in ({"is_causal": True}, {"attn_mask": seen}, {"attn_mask": lowest}):
+        assert same_bits(vea_torch.attention(*both, splits=1, **keywords)[:1], want)
+
+
+def test_a_gpu_that_cannot_run_the_default_leaves_the_call_to_pytorch(monkeypatch):
+    monkeypatch.setattr(auto, "missing_default", lambda q: "it runs on sm_90")
+    qkv, before = large_logits(), vea_torch.auto_report.reasons["it runs on sm_90"]
+    for _ in range(2):
+        assert same_bits(
+            vea_torch.attention(*qkv, scale=0.11), scaled_dot_product_attention(*qkv, scale=0.11)
+        )
+    assert vea_torch.auto_report.reasons["it runs on sm_90"] == before + 2
+    with pytest.warns(UserWarning, match="took no part"), vea_torch.swap() as report:
+        scaled_dot_product_attention(*qkv)
+    assert (report.to_vea, report.reasons) == (0, {"it runs on sm_90": 1})
+
+
+def test_no_plan_turns_the_guard_off():
+    def plan(version, **options):
+        layer = {"name": "layers.0", "variant": "hopper", "options": options}
+        return {"format": "vea-plan", "version": version, "layers": [layer]}
+
+    qkv = large_logits()
+    with vea_torch.swap(plan=plan(1)):
+        out = scaled_dot_product_attention(*qkv)
+    assert Truth(*qkv).holds(out)
+    with pytest.raises(ValueError, match="turns the guard off"), vea_torch.swap(plan=plan(2, guard=False)):
+        pass

@@ -23,7 +23,8 @@ local Remedy = { __name = "remedy" }
 local M = {}
 
 --- Another variant brings its own choice of these, and keeps the other settings.
-local OF_THE_VARIANT = { "v_range", "granularity", "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
+local OF_THE_VARIANT =
+    { "v_range", "granularity", "balance", "one_pass", "q_granularity", "rotate", "smooth_q" }
 
 --- Changes as Lua source, such as "balance = true, rotate = true".
 ---@param changes table<string, any>

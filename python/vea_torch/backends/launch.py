@@ -58,8 +58,7 @@ class Launch:
         self._device, self._gpu, self._scale = q.device, gpu_of(q), pattern.scale
         self.variant = find_variant(request.kernel(), self._gpu)
         self.problem = describe_problem(staged)
-        has_mask = pattern.mask is not None or pattern.bias is not None
-        self.options = to_options(request.quantizer, self.variant, has_mask)
+        self.options = to_options(request.quantizer, self.variant)
 
         self._dtype, self._wants_lse = dtype, request.return_lse
         self.written_dtype = dtype if dtype in KERNEL_DTYPES else torch.float32

@@ -17,7 +17,7 @@ from ..problem.types import Pattern, Problem, Request
 from . import costs
 from .counts import SwapReport
 
-NAME, VARIANT = "auto", "hopper_qk16"
+NAME = "auto"
 
 # The costs miss by about a sixth, and by more with a bias. So a call must be expected to gain this much.
 LEAST_GAIN, LEAST_GAIN_WITH_A_BIAS = 1.2, 1.6
@@ -47,7 +47,7 @@ def count(reason: str | None) -> None:
 
 def for_speed(request: Request) -> Request:
     """The request that vea runs, for a call that it takes only to be faster."""
-    variant = VARIANT if request.variant == NAME else request.variant
+    variant = None if request.variant == NAME else request.variant
     return request._replace(variant=variant, splits=request.splits or "auto")
 
 
@@ -65,6 +65,12 @@ def _find_support(variant: str | None, gpu: int) -> tuple[str, int, str]:
 def _support(variant: str | None, gpu: int) -> tuple[str, int, str]:
     """The variant's name among the costs, the largest head size that it takes here, and why no more."""
     return _find_support(variant, gpu)
+
+
+def missing_default(q: Tensor) -> str | None:
+    """Why q's GPU cannot run the default variant, or None. No other kernel is safe to run unasked."""
+    _, largest, reason = _support(None, q.device.index) if q.is_cuda else ("", 1, "")
+    return None if largest else reason.removeprefix("auto: ")
 
 
 def quick_reason(q: Tensor, k: Tensor) -> str | None:

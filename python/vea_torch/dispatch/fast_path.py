@@ -68,5 +68,7 @@ def learn(call: Call, problem: Problem, request: Request, settings: Hashable) ->
         mask.device != q.device or not find_variant(request.kernel()).takes(lib.VEA_FEATURE_MASK)
     ):
         return
+    if request.variant is None and auto.missing_default(q):
+        return
     launch = Launch(stage(problem, request), request, request.out_dtype or q.dtype)
     _launches.remember(_kind(q, k, v, mask, settings), launch)

@@ -60,6 +60,9 @@ def run(problem: Problem, request: Request) -> Result:
         return _run_faster(problem, request)
     if refusal := _refusal(problem):
         raise UnsupportedError(refusal)
+    if request.variant is None and (reason := auto.missing_default(problem.q)):
+        auto.count(reason)
+        return fallback.run(ready(problem), request)
     if isinstance(request.variant, Backend):
         return external.run(request.variant, ready(problem), request)
     return custom_op.run(problem, request)

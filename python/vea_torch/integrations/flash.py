@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..backends import fallback
 from ..backends.external import VariantLike
-from ..dispatch import auto, routing
+from ..dispatch import routing
 from ..dispatch.functional import to_request
 from ..errors import UnsupportedError
 from ..problem.keywords import Keywords
@@ -109,7 +109,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
     *,
-    variant: VariantLike = auto.VARIANT,
+    variant: VariantLike = None,
 ) -> Any:
     """Q, and K with V, are each [tokens, heads, channels] with offsets, and else as in `flash_attn_func`.
 
@@ -178,7 +178,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
     *,
-    variant: VariantLike = auto.VARIANT,
+    variant: VariantLike = None,
 ) -> Any:
     """Tensors are [batch, tokens, heads, channels]. `return_attn_probs` adds lse, [batch, heads, tokens]."""
     no_lengths = (None,) * 6

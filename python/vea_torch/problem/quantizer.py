@@ -19,6 +19,7 @@ class Quantizer(NamedTuple):
     rotate: bool | None = None
     smooth_q: bool | None = None
     one_pass: bool | None = None
+    guard: bool | None = None
 
 
 DEFAULTS = Quantizer()
@@ -32,13 +33,9 @@ def _granularity(field: str, name: object) -> int:
     return codes[name]
 
 
-def to_options(quantizer: Quantizer, variant: Variant, has_mask: bool = False) -> Any:
+def to_options(quantizer: Quantizer, variant: Variant) -> Any:
     """A pointer to vea_quantize_options."""
     options = ffi.new("vea_quantize_options *", variant.info.defaults[0])
-    # A mask may mean padding, and a padded query must not set the scale of a real one.
-    has_q_scales = variant.takes(lib.VEA_FEATURE_Q_GRANULARITY) and not variant.takes(lib.VEA_FEATURE_WIDE_QK)
-    if has_mask and has_q_scales and quantizer.granularity is None:
-        options.q_granularity = lib.VEA_PER_ROW
     for name, value in zip(quantizer._fields, quantizer, strict=True):
         if value is None:
             continue

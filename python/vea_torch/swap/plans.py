@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 
-from .._core import variants
+from .._core import find_variant, lib, variants
 from ..backends import launch
 from ..interception.layers import Layer, Place, recorded_number, unwrapped_path
 from ..interception.model_id import digest, is_same_model, model_id
@@ -34,6 +34,7 @@ VERSION_1_DEFAULTS = {
     "hopper_qk16": SAGE_DEFAULTS | {"v_range": 448.0, "granularity": "block", "one_pass": True},
 }
 SWITCHES_OFF = {name: False for name, kind in get_type_hints(Quantizer).items() if kind == bool | None}
+del SWITCHES_OFF["guard"]  # a plan comes from one recording, and other inputs may need the guard
 
 PlanLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -93,6 +94,10 @@ def _try_out(variant: str, quantizer: Quantizer) -> None:
     launch.run(Problem(one, one, one, Pattern()), Request(variant, quantizer))
 
 
+def _has_guard(variant: str) -> bool:
+    return variant != PYTORCH and find_variant(variant).takes(lib.VEA_FEATURE_GUARD)
+
+
 def _setting(entry: Any, version: int) -> Setting:
     if not isinstance(entry, Mapping):
         raise ValueError("each of its layers must be an object")
@@ -109,6 +114,8 @@ def _setting(entry: Any, version: int) -> Setting:
     if version == 1 and variant in VERSION_1_DEFAULTS:
         options = SWITCHES_OFF | VERSION_1_DEFAULTS[variant] | options
     quantizer = Quantizer(**options)
+    if quantizer.guard is not None and not quantizer.guard and _has_guard(variant):
+        raise ValueError(f"{module or name} turns the guard off, which a plan may not do")
     if variant != PYTORCH:
         try:
             _try_out(variant, quantizer)

@@ -113,6 +113,8 @@ class Swap:
             request = auto.for_speed(request)
             if reason := auto.reason_to_leave_call(call, keywords, request):
                 return reason
+        if request.variant is None and (reason := auto.missing_default(call.query)):
+            return reason
         if is_in_func_transform():
             return TRANSFORMED
         try:
