@@ -174,6 +174,31 @@ local CASES = {
         problem = { kind = "peaked", q_len = 48, kv_len = 700, head_dim = 16, scale = 40 },
         capture = { names = { "m", "rescale", "d", "ro", "reciprocal" } },
     },
+    -- These run with the guard. Each of `scaled` is a tensor, a head, a row, and that row's factor.
+    {
+        name = "guard-mixed", -- a block of each precision
+        variants = { "hopper" },
+        problem = { q_len = 192, kv_len = 192, head_dim = 16, causal = "top_left" },
+        scaled = { { "q", 0, 70, 30 }, { "v", 0, 189, 1e6 } },
+        capture = { rows = { 126, 130 } },
+    },
+    {
+        name = "guard-split",
+        variants = HOPPERS,
+        problem = {
+            heads = 3,
+            q_len = 20,
+            kv_len = 260,
+            head_dim = 16,
+            dtype = "f32",
+            softcap = 20,
+            bias = vea.randn { 1, 1, 1, 260 },
+            sinks = vea.randn { 3 },
+        },
+        scaled = { { "q", 1, 0, 8 }, { "k", 2, 7, 1e4 } },
+        settings = { splits = 2, out_dtype = "f32" },
+        capture = { rows = { 7, 8 } },
+    },
 }
 
 local fixtures = {}
@@ -181,8 +206,15 @@ for _, case in ipairs(CASES) do
     for _, variant in ipairs(case.variants) do
         fixtures[("%s-%s.safetensors"):format(variant, case.name)] = function(device)
             local problem = vea.generate(options.merge({ dtype = "bf16" }, case.problem))
-            local inputs = problem:to(device):quantize(variant, case.quantize)
             local settings = options.merge({ device = device, capture = case.capture }, case.settings or {})
+            if case.scaled then
+                for _, change in ipairs(case.scaled) do
+                    local name, head, row, factor = unpack(change)
+                    problem[name][0][head][row]:copy(problem[name][0][head][row] * factor)
+                end
+                return vea.attention(problem, options.merge(settings, { variant = variant }))
+            end
+            local inputs = problem:to(device):quantize(variant, case.quantize)
             return vea.run(variant, case.keeps_problem and inputs or inputs:with {}, settings)
         end
     end
