@@ -7,7 +7,7 @@ local quantizers = require "tests.support.quantizers"
 local stream = require "tests.support.stream"
 local vea = require "vea"
 
---- Scales a few stretches of rows or channels, each in one head, so that the blocks need different precisions.
+--- Scales a few stretches of rows or channels, each in one head, so that blocks differ in precision.
 local function disturb(problem, draw)
     local is_f16 = problem.q.dtype == "f16"
     for _ = 1, draw(1, 4) do
@@ -44,7 +44,8 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                     local run, label = attend("cuda", capture), ("%s, capture %s"):format(problem, capture)
                     bits.expect_same(run.reasons, model.reasons, label .. ": reasons")
                     for _, name in ipairs(capture and gpu_cases.checkpoints or {}) do
-                        bits.expect_same(run.checkpoints[name], model.checkpoints[name], label .. ": " .. name)
+                        local got, want = run.checkpoints[name], model.checkpoints[name]
+                        bits.expect_same(got, want, label .. ": " .. name)
                     end
                     bits.expect_same(run.out, model.out, label .. ": out")
                     vea.expect(run.lse, model.lse, { rel_l1 = 1e-6 })
@@ -61,14 +62,19 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                 settings.quantizer, settings.lse = quantizer, draw(1, 3) == 1
                 local want = stream.attend(variant, problem, settings)
                 quantizers.each(seed, function()
-                    bits.expect_same(stream.attend(variant, problem:to("cuda"), settings), want, tostring(problem))
+                    local got = stream.attend(variant, problem:to("cuda"), settings)
+                    bits.expect_same(got, want, tostring(problem))
                 end)
             end)
         end)
 
         it("repeats its model's bits where the launches overlap #large", function()
             needs.gpu(variant)
-            for seed, shape in ipairs { { 48, 48, 600, 600, 128 }, { 64, 16, 2, 2000, 64 }, { 40, 20, 300, 900, 64 } } do
+            for seed, shape in ipairs {
+                { 48, 48, 600, 600, 128 },
+                { 64, 16, 2, 2000, 64 },
+                { 40, 20, 300, 900, 64 },
+            } do
                 local heads, kv_heads, queries, keys, head_dim = unpack(shape)
                 local problem = vea.generate {
                     heads = heads,
@@ -85,10 +91,12 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                     disturb(problem, draw)
                 end
                 for _, splits in ipairs { 1, 3 } do
-                    local want, on_gpu = stream.attend(variant, problem, { splits = splits }), problem:to("cuda")
+                    local want = stream.attend(variant, problem, { splits = splits })
+                    local on_gpu = problem:to("cuda")
                     for _ = 1, 3 do
                         quantizers.each(seed, function()
-                            bits.expect_same(stream.attend(variant, on_gpu, { splits = splits }), want, tostring(problem))
+                            local got = stream.attend(variant, on_gpu, { splits = splits })
+                            bits.expect_same(got, want, tostring(problem))
                         end)
                     end
                 end

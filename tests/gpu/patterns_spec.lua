@@ -199,7 +199,7 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                     local out =
                         expect_same_call(problem, { quantizer = { one_pass = one_pass, rotate = rotate } })
                     assert.is_true(
-                        out:get(0, 1, key, 0) ~= out:get(0, 1, key, 0) and out:select(1, 0):abs():max() < 9
+                        out:get(0, 1, key, 3) ~= out:get(0, 1, key, 3) and out:select(1, 0):abs():max() < 9
                     )
                 end
             end
