@@ -1,4 +1,4 @@
--- Every variant on the same inputs: its error against FP64, and whether it agrees with the first,
+-- Every variant's bare arithmetic on the same inputs: its error against FP64, and whether it agrees with the first,
 -- which is `reference` if that takes the problem.
 local flags = require "vea.shell.flags"
 local vea = require "vea"
@@ -15,13 +15,14 @@ end
 
 local function measure(point, truth)
     local problem = problems[point.input]
-    local run = vea.attention(problem, { variant = point.variant, device = args.device })
+    local run = vea.attention(problem, { variant = point.variant, device = args.device, guard = false })
     local row = vea.compare(run.out, truth(problem).out)
 
     -- Variants of one arithmetic must give the same bits, and others agree within what rounding explains.
     local sample = { batch = 0, head = 0, rows = { 0, math.min(problem.sizes.q_len, 128) } }
     local function captured(variant)
-        return vea.attention(problem, { variant = variant, device = args.device, capture = sample })
+        local options = { variant = variant, device = args.device, guard = false, capture = sample }
+        return vea.attention(problem, options)
     end
     local divergence = vea.first_divergence(captured(point.variant), captured(vea.variants(problem)[1]))
     row.divergence = divergence and divergence.message

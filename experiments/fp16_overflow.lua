@@ -16,7 +16,7 @@ for _, input in ipairs(flags.problems(args)) do -- without --input, three layers
 end
 
 local function attend(point)
-    local options = { variant = point.variant, v_range = point.v_range, device = args.device }
+    local options = { variant = point.variant, v_range = point.v_range, device = args.device, guard = false }
     return vea.attention(problems[point.input], options)
 end
 

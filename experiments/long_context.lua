@@ -15,7 +15,7 @@ local function measure(point, truth)
     local problem = vea.generate { kind = point.kind, q_len = 16, kv_len = point.keys, head_dim = 64 }
     -- Values with a mean, as real ones have: lost probability then shows as lost output.
     problem = problem:with { v = problem.v + 1 }
-    local run = vea.attention(problem, { variant = point.variant, device = args.device })
+    local run = vea.attention(problem, { variant = point.variant, device = args.device, guard = false })
     local row, codes = vea.compare(run.out, truth(problem).out), {}
     for index, finding in ipairs(run:diagnose()) do
         codes[index] = finding.code

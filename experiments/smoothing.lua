@@ -12,6 +12,7 @@ end
 local function measure(point)
     local run = vea.attention(problems[point.input], {
         variant = "hopper",
+        guard = false, -- which would take these heads out of INT8
         smooth_k = point.smooth:find("k") ~= nil,
         smooth_v = point.smooth:find("v") ~= nil,
         granularity = point.granularity,

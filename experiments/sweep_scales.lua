@@ -71,6 +71,9 @@ local function measure(point, truth)
         options[point.knob] = value
     end
     options.variant, options.device = point.variant, args.device
+    if not args.variant then
+        options.guard = false -- it would hide what the knobs do
+    end
     local run = vea.attention(problem, options)
     local row, safe = vea.compare(run.out, truth(problem).out), knobs[point.knob].safe
     row.note = value >= safe[1] and value <= safe[2] and (args.variant and "own" or "safe") or ""

@@ -95,7 +95,7 @@ class _Kernel(Timer):
 
 def known() -> dict[str, Contender]:
     plain, evened = vea_torch.Quantizer(), vea_torch.Quantizer(balance=True, rotate=True)
-    in_one_pass = vea_torch.Quantizer(one_pass=True)
+    unguarded = vea_torch.Quantizer(guard=False)
     contenders = {
         "cudnn": Contender("cuDNN bf16", partial(_pytorch, SDPBackend.CUDNN_ATTENTION)),
         "flash": Contender("PyTorch's FlashAttention", partial(_pytorch, SDPBackend.FLASH_ATTENTION)),
@@ -109,7 +109,7 @@ def known() -> dict[str, Contender]:
     }
     ours = {
         "hopper+br": Contender("hopper with balance and rotate", partial(_whole, "hopper", evened)),
-        "hopper+one": Contender("hopper in one pass", partial(_whole, "hopper", in_one_pass)),
+        "hopper+bare": Contender("hopper without the guard", partial(_whole, "hopper", unguarded)),
         "auto": Contender("auto", partial(_whole, "auto", plain)),
     }
     for variant in vea_torch.variants():
@@ -122,5 +122,5 @@ def known() -> dict[str, Contender]:
 
 
 PEERS = ["fa3", "fa3-fp8", "cudnn-fp8", "sage"]
-OURS = ["hopper", "hopper+one", "hopper:kernel", "hopper_qk16", "hopper_qk16:kernel", "hopper+br", "auto"]
+OURS = ["hopper", "hopper+bare", "hopper:kernel", "hopper_qk16", "hopper_qk16:kernel", "hopper+br", "auto"]
 DEFAULT = [*BASELINES, *PEERS, *OURS]

@@ -116,3 +116,10 @@ def test_generation_py_runs_each_part(run):
     pytest.importorskip("transformers")
     text = run("generation.py", "--dry-run")
     assert text.count("vea, 4 bits") == 3 and text.count("x the stock cache's time") == 6
+
+
+def test_recorded_py_gives_each_sample_its_error_and_precision(run):
+    lines = run("recorded.py", "--dry-run", "--heads", 1, "--length", 400, "--seconds", 0).splitlines()
+    rows = {name: figures for name, *figures in map(str.split, lines[1:])}
+    assert list(rows) == ["pythia-160m", "smollm2-135m"]
+    assert all(0 < float(error) < 0.05 and qk16 != "0%" for _, error, _, qk16, _ in rows.values())

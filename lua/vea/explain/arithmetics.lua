@@ -30,7 +30,7 @@ local variants = require "vea.attention.variants"
 local M = {}
 
 --- The guard's last resort does not use the tensor cores.
-local FP32_COST = 50
+local FP32_COST = 30
 
 --- Rows that the guard moves to 16 bits have had their K quantized for nothing.
 local UNUSED_INT8_COST = 0.05
