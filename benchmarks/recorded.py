@@ -59,7 +59,9 @@ def measure(qkv: list[Tensor], keywords: dict[str, Any], args: argparse.Namespac
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if on_gpu else SDPBackend.MATH):
         theirs = timed(partial(scaled_dot_product_attention, q, k, v, enable_gqa=True, **keywords), on_gpu)
         timers = {"vea": ours, "pytorch": theirs}
-        times = by_turns({name: partial(x.microseconds, args.seconds) for name, x in timers.items()}, rounds=3)
+        times = by_turns(
+            {name: partial(x.microseconds, args.seconds) for name, x in timers.items()}, rounds=3
+        )
     return [times["pytorch"] / times["vea"], error, *vea_torch.precision(q, k, v, **keywords)]
 
 

@@ -31,11 +31,14 @@ local function measure(point, truth)
 end
 
 local results = vea.sweep {
-    axes = { { input = names }, {
-        variant = function(point)
-            return vea.variants(problems[point.input])
-        end,
-    } },
+    axes = {
+        { input = names },
+        {
+            variant = function(point)
+                return vea.variants(problems[point.input])
+            end,
+        },
+    },
     run = measure,
     ignore = { "--only" }, -- which changes no row
 }

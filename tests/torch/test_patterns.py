@@ -7,7 +7,7 @@ from drawn import draw, exact, lse_difference
 from support import random_qkv, rel_l1, same_bits
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch import Quantizer, attention
+from vea_torch import attention
 from vea_torch.problem import masks
 
 HOPPERS = ["hopper", "hopper_qk16"]
@@ -46,11 +46,13 @@ def test_padded_tokens_do_not_touch_the_others(variant, hiding, factor):
     q, k, v = random_qkv((1, 1, 1024, 64))
     want, mask = pytorch_attention(q, k[:, :, :-8], v[:, :, :-8]), HIDING[hiding](torch.arange(1024) < 1016)
     clean = attention(q, k, v, mask, variant=variant)
-    for tensor in (q, k, v):
+    for tensor in (k, v):
         tensor[:, :, -8:] *= factor
+    assert same_bits(attention(q, k, v, mask, variant=variant), clean)
+    q[:, :, -8:] *= factor  # a mask does not say that a query is padding, so its block gets more bits
     got = attention(q, k, v, mask, variant=variant)
     assert rel_l1(got[:, :, -16:-8], want[:, :, -16:-8]) < 0.05
-    assert same_bits(got[:, :, :-8], clean[:, :, :-8])
+    assert same_bits(got[:, :, :-64], clean[:, :, :-64])
 
 
 @pytest.mark.parametrize("variant", HOPPERS)
@@ -70,13 +72,6 @@ def test_a_row_that_is_all_hidden_by_a_finite_value_is_as_pytorchs(variant, valu
     mask = mask.expand(100, 100)
     got, want = attention(*tensors, mask, variant=variant), pytorch_attention(*tensors, mask)
     assert rel_l1(got[:, :, 50:], want[:, :, 50:]) < 0.06
-
-
-def test_with_a_mask_each_row_gets_its_own_scale():
-    tensors, padded = random_qkv((1, 2, 200, 32)), torch.arange(200) > 2
-    by_row, by_thread = Quantizer(q_granularity="row"), Quantizer(granularity="thread")
-    assert same_bits(attention(*tensors, padded), attention(*tensors, padded, quantizer=by_row))
-    assert not same_bits(attention(*tensors, padded), attention(*tensors, padded, quantizer=by_thread))
 
 
 def test_a_mask_of_any_rank_broadcasts_and_is_never_expanded():

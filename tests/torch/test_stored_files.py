@@ -9,14 +9,14 @@ from vea_torch import Quantizer
 
 FOLDER = ROOT / "tests/stored_files/0.2"
 NUMBERS_AND_NAMES = ("v_range", "q_clip", "k_clip", "granularity", "q_granularity")
-ALL_OFF = {name: False for name in Quantizer._fields if name not in NUMBERS_AND_NAMES}
+ALL_OFF = {name: False for name in Quantizer._fields if name not in NUMBERS_AND_NAMES} | {"guard": True}
 DEFAULTS_THEN = {
     "hopper": ALL_OFF | {"smooth_k": True, "v_range": 448, "granularity": "thread"},
     "hopper_qk16": ALL_OFF | {"smooth_k": True, "v_range": 448, "one_pass": True},
 }
 
 
-def test_a_plan_of_release_0_2_gives_each_layer_the_options_that_it_had_then():
+def test_a_plan_of_release_0_2_gives_each_layer_the_options_that_it_had_then_and_the_guard():
     model = runpy.run_path(str(FOLDER / "model.py"))["Model"]()
     with vea_torch.swap(plan=FOLDER / "plan.json") as report:
         got = model()

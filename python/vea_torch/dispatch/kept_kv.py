@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import check, ffi, lib, stream_of
+from .._core import check, ffi, find_variant, lib, stream_of
 from ..backends import launch
 from ..errors import UnsupportedError
 from ..problem.keywords import Integers, Keywords
-from ..problem.quantizer import DEFAULTS, Quantizer
+from ..problem.quantizer import DEFAULTS, Quantizer, to_options
 from ..problem.sdpa import Call, to_problem
 from ..problem.types import Problem, Request
 from . import auto, routing
@@ -27,7 +27,8 @@ class KeptKV:
     """Quantizes `key` and `value`, [batch, KV heads, keys, channels], on the current stream.
 
     `kv_lens`, or `key_mask` as booleans [batch, keys], says which keys count. The others are hidden in every
-    call. `hopper_qk16` reads a 16-bit `key` where it is, so leave that unchanged.
+    call. The guard needs the floats too, so it keeps copies of them. Without the guard, `hopper_qk16` reads a
+    16-bit `key` where it is, so leave that unchanged.
     """
 
     def __init__(
@@ -49,6 +50,8 @@ class KeptKV:
             raise ValueError("key_mask must hold booleans [batch, keys]")
         mask = None if key_mask is None else key_mask[:, None, None].clone()
         key, value = key.detach().resolve_neg(), value.detach().resolve_neg()
+        if to_options(quantizer, find_variant(variant)).guard:
+            key, value = key.clone(), value.clone()
         problem, _ = to_problem(Call(key[:, :, :1], key, value, mask), Keywords(kv_lens=kv_lens))
         problem = routing.ready(problem)
         lengths = problem.pattern.kv_lens
