@@ -1,5 +1,5 @@
--- Every variant's bare arithmetic on the same inputs: its error against FP64, and whether it agrees with the first,
--- which is `reference` if that takes the problem.
+-- Every variant's bare arithmetic on the same inputs: its error against FP64, and whether it agrees with the
+-- first, which is `reference` if that takes the problem.
 local flags = require "vea.shell.flags"
 local vea = require "vea"
 
