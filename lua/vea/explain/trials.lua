@@ -32,7 +32,8 @@ local OF_THE_VARIANT =
 function M.show(changes)
     local parts = {}
     for index, name in ipairs(options.names(changes)) do
-        parts[index] = ("%s = %s"):format(name, pretty.show(changes[name]))
+        local show = type(changes[name]) == "table" and pretty.show or errors.show -- which quotes a string
+        parts[index] = ("%s = %s"):format(name, show(changes[name]))
     end
     return table.concat(parts, ", ")
 end

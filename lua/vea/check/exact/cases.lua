@@ -17,7 +17,7 @@ local OPTIONS = {
     balance = { { quantize = { balance = true } } },
     rotate = { { quantize = { rotate = true } } },
     smooth_q = { { quantize = { smooth_q = true } } },
-    one_pass = { { quantize = { one_pass = true } } },
+    one_pass = { { quantize = { one_pass = true } }, { quantize = { one_pass = false } } },
     out_dtype = { { run = { out_dtype = "f16" } }, { run = { out_dtype = "f32" } } },
     splits = { { run = { splits = 2 } }, { run = { splits = 5 } }, { run = { splits = "auto" } } },
 }
