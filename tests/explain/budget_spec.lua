@@ -133,7 +133,7 @@ describe("run:error_budget", function()
         assert.same({ guard = true }, budget.remedies[1].changes)
         local guarded = bare.attention(biased, { smooth_k = false, guard = true })
         assert.equal(vea.compare(guarded.out, biased:exact().out).rel_l1, budget.remedies[1].rel_l1)
-        assert.matches("most from k.*smooth_k = true would help most", tostring(budget))
+        assert.matches("most from k.*guard = true would help most", tostring(budget))
     end)
 
     it("says when no stage explains the total", function()

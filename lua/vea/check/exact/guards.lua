@@ -32,6 +32,7 @@ end
 local function attend(variant, problem, case, out, lse)
     local handle, bytes, splits = variants.find(variant).handle, ffi.new("size_t[1]"), (case.run or {}).splits
     local struct, settings = problems.struct(problem), problems.quantize_options(variant, case.quantize)
+    settings.guard = false -- the result is compared with a run on inputs
     local call = core.struct("vea_attention_call")
     call.out, call.lse = tensors.struct(out), lse and tensors.struct(lse) or call.lse
     call.splits = splits == "auto" and core.C.VEA_SPLITS_AUTO or splits or 0
