@@ -23,7 +23,7 @@ from torch import Tensor
 PARTS = ("graph", "host", "prompt")
 CHUNK = 2048
 SPARE_TOKENS = 128  # for the steps that are timed
-TOLERANCE = 0.2  # of the hidden state, which 4 bits move by a few percent
+TOLERANCES = {16: 0.02, 8: 0.05, 4: 0.3}  # of the first layer's attention, on random tokens
 
 
 def random_tokens(model: Any, batch: int, count: int) -> Tensor:
@@ -44,12 +44,20 @@ def filled(model: Any, cache: Any, batch: int, tokens: int) -> Callable[[], Tens
     return partial(read, model, cache, random_tokens(model, batch, 1))
 
 
+def first_attention(model: Any, step: Callable[[], Tensor]) -> Tensor:
+    """Runs a whole step. Its last hidden state would hardly show a wrong attention over random tokens."""
+    seen: list[Tensor] = []
+    with model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        step()
+    return seen[0]
+
+
 def in_a_graph(model: Any, batch: int, tokens: int) -> None:
     on_gpu, room = model.device.type == "cuda", tokens + SPARE_TOKENS
     contenders = {"static, SDPA": ("sdpa", partial(transformers.StaticCache, model.config, room))}
     contenders |= {
         f"vea, {bits} bits": ("vea", partial(vea_torch.Cache, model.config, bits, room))
-        for bits in (16, 8, 4)
+        for bits in TOLERANCES
     }
     timers, results, peaks = {}, {}, {}
     for name, (implementation, make) in contenders.items():
@@ -58,7 +66,7 @@ def in_a_graph(model: Any, batch: int, tokens: int) -> None:
             step = filled(model, make(), batch, tokens)
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
-            timers[name] = timed(step, on_gpu)
+            timers[name] = timed(partial(first_attention, model, step), on_gpu)
             peaks[name] = torch.cuda.max_memory_allocated() - before
             results[name] = timers[name].output().float()
 
@@ -67,14 +75,14 @@ def in_a_graph(model: Any, batch: int, tokens: int) -> None:
             return timers[name].microseconds(0)
 
     times = by_turns({name: partial(measure, name) for name in timers}, rounds=7 if on_gpu else 1)
-    print(f"A step of {batch} x {tokens:,} tokens in a CUDA graph; memory is the peak beside the weights")
+    print(f"\nA step of {batch} x {tokens:,} tokens in a CUDA graph; memory is the peak beside the weights")
     print(f"  {'cache':<14}{'ms':>8}{'over static':>13}{'over 16 bits':>14}{'GiB':>7}{'rel-L1':>8}")
     want = results["static, SDPA"]
-    for name, time in times.items():
+    for (name, time), tolerance in zip(times.items(), (0, *TOLERANCES.values()), strict=True):
         error = float((results[name] - want).abs().sum() / want.abs().sum())
         speeds = f"{times['static, SDPA'] / time:>13.2f}{times['vea, 16 bits'] / time:>14.2f}"
         print(f"  {name:<14}{time / 1e3:>8.3f}{speeds}{peaks[name] / 2**30:>7.2f}{error:>8.4f}", flush=True)
-        if not error < TOLERANCE:
+        if not error <= tolerance:
             sys.exit(f"{name} gives a wrong result")
 
 
@@ -138,14 +146,14 @@ def main() -> None:
         sys.exit("generation.py needs a GPU, and a PyTorch built for CUDA")
     model = build(MODELS["Llama 3 8B"], "cpu" if args.dry_run else "cuda")
     device = "A dry run" if args.dry_run else torch.cuda.get_device_name()
-    print(f"{device}, {model.config.num_hidden_layers} layers, Transformers {transformers.__version__}\n")
+    print(f"{device}, {model.config.num_hidden_layers} layers, Transformers {transformers.__version__}")
     with torch.no_grad():
-        if "graph" in args.parts:
-            in_a_graph(model, *((2, 200) if args.dry_run else (args.batch, args.tokens)))
         if "host" in args.parts:
             on_the_host(model, 512, steps=1 if args.dry_run else 8)
         for tokens in () if "prompt" not in args.parts else (400,) if args.dry_run else (512, 4096, 32768):
             prompts(model, tokens)
+        if "graph" in args.parts:
+            in_a_graph(model, *((2, 200) if args.dry_run else (args.batch, args.tokens)))
 
 
 if __name__ == "__main__":
