@@ -23,12 +23,16 @@ def _aligned_bytes(count: int, device: torch.device) -> Tensor:
     return room[-room.data_ptr() % ALIGNMENT :][:count]
 
 
+def _shape_alone(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(tensor.size(3)).expand(tensor.shape)
+
+
 class KeptKV:
     """Quantizes `key` and `value`, [batch, KV heads, keys, channels], on the current stream.
 
     `kv_lens`, or `key_mask` as booleans [batch, keys], says which keys count. The others are hidden in every
-    call. The guard needs the floats too, so it keeps copies of them. Without the guard, `hopper_qk16` reads a
-    16-bit `key` where it is, so leave that unchanged.
+    call. The guard needs the floats too, so it keeps copies of them. Without the guard it keeps only the
+    codes, except that `hopper_qk16` reads a 16-bit `key` where it is, so leave that unchanged.
     """
 
     def __init__(
@@ -50,7 +54,8 @@ class KeptKV:
             raise ValueError("key_mask must hold booleans [batch, keys]")
         mask = None if key_mask is None else key_mask[:, None, None].clone()
         key, value = key.detach().resolve_neg(), value.detach().resolve_neg()
-        if to_options(quantizer, find_variant(variant)).guard:
+        is_guarded = to_options(quantizer, find_variant(variant)).guard
+        if is_guarded:
             key, value = key.clone(), value.clone()
         problem, _ = to_problem(Call(key[:, :, :1], key, value, mask), Keywords(kv_lens=kv_lens))
         problem = routing.ready(problem)
@@ -59,6 +64,16 @@ class KeptKV:
             pattern=problem.pattern._replace(kv_lens=None if lengths is None else lengths.clone())
         )
         self._request = request._replace(kept=self._quantize(launch.stage(self._problem, request), request))
+        if not is_guarded:
+            reads_k = find_variant(variant).takes(lib.VEA_FEATURE_WIDE_QK) and problem.k.element_size() == 2
+            k, v = problem.k if reads_k else _shape_alone(problem.k), _shape_alone(problem.v)
+            self._problem = self._problem._replace(q=k[:, :, :1], k=k, v=v)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the codes, and of the floats that calls still read."""
+        held = self._request.kept, self._problem.k, self._problem.v
+        return sum(x.untyped_storage().nbytes() for x in held if x is not None)
 
     @staticmethod
     def _quantize(staged: Problem, request: Request) -> Tensor:
