@@ -220,5 +220,24 @@ for _, case in ipairs(CASES) do
     end
 end
 
+local RECIPES = {
+    sage3 = { base = "sage3" },
+    kvquant = { base = "kvquant", exact = { first = 1, recent = 5 } },
+    turboquant = { base = "turboquant", tile_keys = 16, skip = { threshold = 0.3, rows = 2 } },
+    mixed = {
+        k = "page4",
+        v = "q4_0",
+        p = { format = "nf4", block = { 1, 16 } },
+        q = "q8_0",
+        smooth_q = true,
+    },
+}
+for name, fields in pairs(RECIPES) do
+    fixtures[("recipe-%s.safetensors"):format(name)] = function(device)
+        local problem = vea.generate { q_len = 12, kv_len = 140, head_dim = 16, causal = "bottom_right" }
+        return vea.attention(problem, { variant = vea.recipe(fields), device = device })
+    end
+end
+
 --- For each file's name, a function that makes its run on a device.
 return fixtures
