@@ -122,6 +122,9 @@ static vea_status attend(int32_t gpu, const vea_recipe_job *job, const vea_recip
     const int32_t warp_bytes =
         VEA_RECIPE_WARP_ROWS * vea_scores_pitch(job->arithmetic.tile_keys) * (int32_t)sizeof(double);
     const int32_t warps = vea_smaller(SHARED_BYTES / warp_bytes, VEA_RECIPE_MOST_WARPS);
+    const vea_arithmetic *arithmetic = &job->arithmetic;
+    const bool for_caches =
+        arithmetic->exact.is_on || arithmetic->skip_rows || vea_rounds_by_block(&arithmetic->p);
     int32_t most_rows = 0;
     for (const vea_recipe_head *head = batch->heads; head < batch->heads + batch->head_count; head++) {
         const vea_span rows = vea_rows_of_pass(job, head);
@@ -130,7 +133,7 @@ static vea_status attend(int32_t gpu, const vea_recipe_job *job, const vea_recip
     }
     return vea_gpu_launch(
         &(vea_kernel_call){.image = &recipe_attention_image,
-                           .entry = "vea_recipe_attention",
+                           .entry = for_caches ? "vea_recipe_attention_for_caches" : "vea_recipe_attention",
                            .gpu = gpu,
                            .grid = {vea_pieces(most_rows, warps * VEA_RECIPE_WARP_ROWS), batch->head_count},
                            .block = {32 * warps},

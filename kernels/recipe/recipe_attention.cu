@@ -17,17 +17,8 @@ struct Tile {
     int rounded;    // how many of its first keys this row reads rounded
 };
 
-// Is not inlined, so that the usual recipes keep their registers.
-__device__ __noinline__ void round_p_by_one_lane(const vea_rounder *p, double *scores, int keys,
-                                                 uint64_t place) {
-    __syncwarp();
-    if (scores)
-        vea_round_row_of_p(p, scores, 1, keys, place);
-    __syncwarp();
-}
-
 // One row, as one of its four lanes sees it. The lane's keys of a tile are those equal to `lane` modulo 4.
-struct Row : vea_row_state {
+template <bool FOR_CACHES> struct Row : vea_row_state {
     const vea_recipe_job &job;
     const vea_arithmetic &arithmetic;
     const vea_recipe_head &head;
@@ -56,7 +47,7 @@ struct Row : vea_row_state {
             vea_band(&job.mask, &head.sequence, first, min(first + ROWS, head.sequence.rows) - 1);
         if (max(band.from, tile.first_key) >= min(band.to, tile.first_key + tile.keys))
             return false;
-        const bool skips = vea_skips_tile(&job, &head, row, tile.index);
+        const bool skips = FOR_CACHES && vea_skips_tile(&job, &head, row, tile.index);
         bool any_visible = !vea_has_mask_tensor(&job.mask);
         for (int key = lane; !any_visible && key < tile.keys; key += QUAD)
             any_visible = mask.bias(tile.first_key + key) != -INFINITY;
@@ -94,7 +85,7 @@ struct Row : vea_row_state {
 #pragma unroll
             for (int piece = 0; piece < KEY_PIECES; piece++) {
                 const int key = first + 8 * piece + 2 * lane;
-                if (key >= from)
+                if (!FOR_CACHES || key >= from)
                     *reinterpret_cast<double2 *>(scores + key) = products[piece];
                 else if (key + 1 == from)
                     scores[from] = products[piece].y;
@@ -128,7 +119,7 @@ struct Row : vea_row_state {
             change_scores({0, tile.keys}, [&](int key, double score) {
                 return logit(score, softcap, mask.bias(tile.first_key + key));
             });
-        if (vea_skips_tile(&job, &head, row, tile.index))
+        if (FOR_CACHES && vea_skips_tile(&job, &head, row, tile.index))
             change_scores({0, tile.keys}, [](int, double) -> double { return -INFINITY; });
 #pragma unroll 4
         for (int key = lane; key < tile.keys; key += QUAD)
@@ -185,8 +176,11 @@ struct Row : vea_row_state {
     __device__ void round_p(const Tile &tile) {
         const vea_rounder &p = arithmetic.p;
         const uint64_t place = vea_score_place(&job, &head, row, tile.first_key);
-        if (vea_rounds_by_block(&p)) {
-            round_p_by_one_lane(&p, lane == 0 ? scores : nullptr, tile.keys, place);
+        if (FOR_CACHES && vea_rounds_by_block(&p)) {
+            __syncwarp();
+            if (lane == 0)
+                vea_round_row_of_p(&p, scores, 1, tile.keys, place);
+            __syncwarp();
             return;
         }
         for (int from = 0; from < tile.keys;) {
@@ -285,9 +279,9 @@ struct Row : vea_row_state {
                 if (period != flush_period || from == 0)
                     update_sums(first_channel, sums, period != flush_period, from == 0 ? rescale : 1);
                 flush_period = period;
-                const int split = vea_clamp(tile.rounded, from, to);
+                const int split = FOR_CACHES ? vea_clamp(tile.rounded, from, to) : to;
                 multiply_by_values(tile, head.v.values, {from, to}, {from, split}, first_channel, sums);
-                if (__any_sync(ALL_LANES, split < to))
+                if (FOR_CACHES && __any_sync(ALL_LANES, split < to))
                     multiply_by_values(tile, head.v.unrounded_values, {from, to}, {split, to}, first_channel,
                                        sums);
                 if (arithmetic.accumulator.is_on)
@@ -320,10 +314,10 @@ struct Row : vea_row_state {
 
     __device__ void attend(const Tile &tile) {
         multiply_by_keys(tile, head.k.values, 0);
-        if (__any_sync(ALL_LANES, tile.rounded < tile.keys))
+        if (FOR_CACHES && __any_sync(ALL_LANES, tile.rounded < tile.keys))
             multiply_by_keys(tile, head.k.unrounded_values, tile.rounded);
         const double tile_top = find_logits(tile);
-        if (job.pass == VEA_SURVEYS_TILES) {
+        if (FOR_CACHES && job.pass == VEA_SURVEYS_TILES) {
             if (exists() && lane == 0)
                 raise_to(vea_tile_state(&arithmetic, &head, row, tile.index),
                          vea_tile_vote(&arithmetic, tile_top, top));
@@ -363,12 +357,7 @@ struct Row : vea_row_state {
     }
 };
 
-} // namespace vea::recipe
-
-extern "C" __global__
-__launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
-                  2) void vea_recipe_attention(const __grid_constant__ vea_recipe_job job) {
-    using namespace vea::recipe;
+template <bool FOR_CACHES> __device__ void attend_to_slab(const vea_recipe_job &job) {
     extern __shared__ double2 tiles[];
     const vea_recipe_head &head = job.heads[blockIdx.y];
     const vea_span wanted = vea_rows_of_pass(&job, &head);
@@ -379,15 +368,16 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
         return;
     const int row = first + in_block, tile_keys = job.arithmetic.tile_keys;
     const bool warp_has_rows = row / ROWS * ROWS < wanted.to;
-    Row own{job.slab > 0 && warp_has_rows ? head.states[row] : vea_row_state{0, -DBL_MAX, -DBL_MAX, 0, 0},
-            job,
-            job.arithmetic,
-            head,
-            {job.mask, head.sequence, head.head, row},
-            row,
-            static_cast<int>(threadIdx.x % QUAD),
-            reinterpret_cast<double *>(tiles) + in_block * vea_scores_pitch(tile_keys),
-            head.sums + int64_t{row - origin} * 2 * head.v.pitch};
+    Row<FOR_CACHES> own{job.slab > 0 && warp_has_rows ? head.states[row]
+                                                      : vea_row_state{0, -DBL_MAX, -DBL_MAX, 0, 0},
+                        job,
+                        job.arithmetic,
+                        head,
+                        {job.mask, head.sequence, head.head, row},
+                        row,
+                        static_cast<int>(threadIdx.x % QUAD),
+                        reinterpret_cast<double *>(tiles) + in_block * vea_scores_pitch(tile_keys),
+                        head.sums + int64_t{row - origin} * 2 * head.v.pitch};
     if (job.slab == 0)
         own.find_offset();
 
@@ -408,4 +398,17 @@ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS,
     } else if (job.pass == VEA_ATTENDS && row >= wanted.from && row < wanted.to) {
         own.finish();
     }
+}
+
+} // namespace vea::recipe
+
+#define ATTENTION_KERNEL extern "C" __global__ __launch_bounds__(32 * VEA_RECIPE_MOST_WARPS, 2) void
+
+ATTENTION_KERNEL vea_recipe_attention(const __grid_constant__ vea_recipe_job job) {
+    vea::recipe::attend_to_slab<false>(job);
+}
+
+// With exact keys, skipped tiles, and P rounded by block. These cost registers, so the others go without.
+ATTENTION_KERNEL vea_recipe_attention_for_caches(const __grid_constant__ vea_recipe_job job) {
+    vea::recipe::attend_to_slab<true>(job);
 }

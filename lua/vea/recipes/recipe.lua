@@ -72,7 +72,7 @@ end
 ---@param name? string
 ---@return string
 local function register(fields, name)
-    local arithmetic = arithmetic_of(fields)
+    local arithmetic, tile_keys = arithmetic_of(fields), fields_module.describe(fields).tile_keys
     name = name or name_for(arithmetic)
     local earlier = registered_as(name)
     if earlier and earlier.kind ~= "recipe" then
@@ -91,7 +91,6 @@ local function register(fields, name)
         checkpoints = CHECKPOINTS,
         traits = traits.of(fields),
         geometry = function()
-            local tile_keys = fields_module.describe(fields).tile_keys
             return { block_rows = BLOCK_ROWS, tile_keys = tile_keys, pv_dtype = "f64" }
         end,
         gpu_support = function(gpu)

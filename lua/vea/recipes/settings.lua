@@ -12,24 +12,22 @@ local SWITCHES = { "smooth_q", "smooth_k", "smooth_v", "balance", "rotate", "rot
 local RANGES = { q_clip = "q", k_clip = "k", v_range = "v" }
 
 --- What a block's largest magnitude becomes; nil where there is no scale.
----@param fields vea.RecipeFields
----@param operand string
+---@param info any a vea_rounding_info
 ---@return number?
-local function range_of(fields, operand)
-    local range = fields_module.describe(fields)[operand].range
-    return range > 0 and range or nil
+local function range_of(info)
+    return info.range > 0 and info.range or nil
 end
 
 --- Rules for the options that a recipe takes, with its own values as their defaults.
 ---@param fields vea.RecipeFields
 ---@return table<string, vea.Rule>
 function M.schema(fields)
-    local schema = {}
+    local schema, info = {}, fields_module.describe(fields)
     for _, name in ipairs(SWITCHES) do
         schema[name] = { type = "boolean", default = fields[name] ~= nil }
     end
     for name, operand in pairs(RANGES) do
-        local range = range_of(fields, operand)
+        local range = range_of(info[operand])
         schema[name] = range and { type = "number", above = 0, default = operand == "v" and range or 1 }
     end
     return schema
@@ -41,14 +39,14 @@ end
 ---@param out_dtype? string
 ---@return vea.RecipeFields
 function M.applied(fields, settings, out_dtype)
-    local changed = options.merge(fields)
+    local changed, info = options.merge(fields), fields_module.describe(fields)
     for _, name in ipairs(SWITCHES) do
         if settings[name] ~= nil then
             changed[name] = settings[name] and (fields[name] or true)
         end
     end
     for name, operand in pairs(RANGES) do
-        local own = settings[name] and range_of(fields, operand)
+        local own = settings[name] and range_of(info[operand])
         local range = own and (operand == "v" and settings[name] or own / settings[name])
         changed[operand] = range ~= own and options.merge(fields[operand], { range = range })
             or fields[operand]
