@@ -12,7 +12,7 @@ typedef struct vea_codebooks {
 } vea_codebooks;
 
 /* Checks a recipe, and fills in its defaults. */
-vea_status vea_arithmetic_of(const vea_field *recipe, vea_codebooks *codebooks, vea_arithmetic *arithmetic);
+vea_status vea_arithmetic_of(const vea_field *fields, vea_codebooks *codebooks, vea_arithmetic *arithmetic);
 
 /* Switches off some of the vea_recipe_stage. */
 void vea_leave_exact(vea_arithmetic *arithmetic, uint32_t stages);

@@ -84,10 +84,10 @@ static int32_t place_among(const char *name, const char *const *names) {
 }
 
 static vea_status refuse_name(const vea_table *table, const char *name, const char *const *names) {
-    const char *nearest = names[0];
+    const char *nearest = "";
     text words = {""};
     for (const char *const *known = names; *known; known++)
-        nearest = edit_distance(name, *known) < edit_distance(name, nearest) ? *known : nearest;
+        nearest = !*nearest || edit_distance(name, *known) < edit_distance(name, nearest) ? *known : nearest;
     append_quoted(&words, name);
     if (2 * edit_distance(name, nearest) <= (int32_t)strlen(nearest))
         append(&words, "; did you mean \"%s\"?", nearest);

@@ -131,7 +131,8 @@ vea_status vea_find_format(const char *name, const char *prefix, vea_codebook *c
         return VEA_OK;
     return vea_fail(
         VEA_INVALID,
-        "%sunknown format \"%.40s\" (choose from f32, bf16, f16, eXmY up to e%dm%d, int2 to int%d, "
+        "%sunknown format \"%.*s\" (choose from f32, bf16, f16, eXmY up to e%dm%d, int2 to int%d, "
         "uint1 to uint%d, nf4, mxfp8, mxfp4, nvfp4, q4_0, q8_0, page4, page8)",
-        prefix, name, MOST_EXPONENT_BITS, MOST_FRACTION_BITS, MOST_INTEGER_BITS, MOST_INTEGER_BITS);
+        prefix, (int)strcspn(name, "\r\n"), name, MOST_EXPONENT_BITS, MOST_FRACTION_BITS, MOST_INTEGER_BITS,
+        MOST_INTEGER_BITS);
 }

@@ -7,6 +7,7 @@
 #define JSON(...) QUOTED(__VA_ARGS__)
 
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): JSON has none */
 
 /* The accumulator of the FP8 tensor cores on Ada and Hopper: 13 fraction bits, cut toward zero. */
 #define FP22 {"format": "e8m13", "rounding": "zero", "step": 32}
@@ -127,6 +128,7 @@ static const char ready[] = JSON({
     "vea_cache8": {"k": "page8", "v": "page8", "exact": {"first": 1, "recent": 64}}
 });
 
+/* NOLINTEND(bugprone-macro-parentheses) */
 /* clang-format on */
 
 const char *vea_ready_recipes(void) {

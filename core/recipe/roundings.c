@@ -228,9 +228,8 @@ vea_status vea_rounder_of(const vea_field *rounding, vea_rounded what, const cha
 
     const bool fits_f32 = state.format.precision <= FLT_MANT_DIG && rounder->format.largest <= FLT_MAX &&
                           !(what == VEA_ROUNDS_OUTPUT && rounder->outliers > 0);
-    rounder->dtype = state.format.dtype && rounder->scale == VEA_NO_SCALE ? state.format.dtype
-                     : fits_f32                                           ? VEA_F32
-                                                                          : VEA_F64;
+    const vea_dtype own = rounder->scale == VEA_NO_SCALE ? state.format.dtype : 0;
+    rounder->dtype = own ? (int32_t)own : fits_f32 ? VEA_F32 : VEA_F64;
     return check_use(&state);
 }
 

@@ -94,6 +94,7 @@ describe("vea.recipe", function()
             ["with recent none would ever be rounded"] = { k = "int4", exact = { recent = 8 } },
             ["before_rope: dims must be even, not 3"] = { before_rope = { dims = 3 } },
             ["skip: threshold must be a number from 0 to 1, not 2"] = { skip = { threshold = 2 } },
+            ["not a table that mixes names with a list"] = { k = { "int4", block = { 1, 0 } } },
             ["need blocks within a row"] = { p = "nf4" },
             ["the name 'hopper' is taken"] = { name = "hopper" },
             ['does not start with "recipes."'] = { name = "recipes.sage3" },

@@ -11,6 +11,8 @@ local M = {}
 --- No field of a recipe is deeper or longer, and a table that holds itself must end somewhere.
 local DEEPEST, LONGEST = 3, 1024
 
+local ODD_TABLE = "a table that mixes names with a list, or is too large"
+
 --- What each struct points to, which must live as long as it does.
 local pointees = setmetatable({}, { __mode = "k" })
 
@@ -59,7 +61,8 @@ local function fill(field, value, depth, kept)
             fill(items[index - 1], value[key], depth + 1, kept)
         end
     else
-        kept[#kept + 1] = is_c_string(value) and value or errors.show(value)
+        local is_plain = kind == "table" and not getmetatable(value)
+        kept[#kept + 1] = is_c_string(value) and value or is_plain and ODD_TABLE or errors.show(value)
         field.kind, field.text = is_c_string(value) and C.VEA_FIELD_TEXT or C.VEA_FIELD_OTHER, kept[#kept]
     end
 end

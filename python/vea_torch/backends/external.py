@@ -13,14 +13,24 @@ from ..problem.quantizer import DEFAULTS
 from ..problem.types import Backend, Problem, Request, Result
 from . import user_kernels
 from .launch import converted
-from .recipe import Recipe, is_ready
+from .recipe import Recipe, is_ready, recipes
 
 VariantLike = str | os.PathLike[str] | Backend | Callable[..., Any] | None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
 def _names_a_recipe(name: str) -> bool:
-    return is_ready(name) and name not in variants()
+    if is_ready(name):
+        return name not in variants()
+    if name != "auto" and name not in variants():
+        known = f"the variants are {', '.join(variants())}; the recipes are {', '.join(recipes())}"
+        raise ValueError(f"unknown variant {name!r} ({known})")
+    return False
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator, unused-ignore]
+def _ready_recipe(name: str) -> Recipe:
+    return Recipe(base=name, name=name)
 
 
 def resolve(variant: VariantLike) -> str | Backend | None:
@@ -28,7 +38,7 @@ def resolve(variant: VariantLike) -> str | Backend | None:
     if variant is None or isinstance(variant, Backend):
         return variant
     if isinstance(variant, str) and not re.search(r"\.(cu|py|py:\w+)$", variant):
-        return Recipe(base=variant, name=variant) if _names_a_recipe(variant) else variant
+        return _ready_recipe(variant) if _names_a_recipe(variant) else variant
     if not isinstance(variant, str | os.PathLike) and not callable(variant):
         raise TypeError(f"variant must be a name, a file, a recipe or a function, not {variant!r}")
     return user_kernels.variant(variant)
