@@ -185,6 +185,9 @@ describe("a recipe on the GPU #gpu", function()
 
     it("runs from its PTX, as FP64 attention and the copies do", function()
         needs.gpu(vea.recipe {})
+        if require("ffi").string(core.C.vea_built_gpus()) == "90a" then
+            needs.skip("needs a build with PTX, as VEA_GPUS=all gives")
+        end
         local result = program.lua(
             [[
             local problem = vea.generate { heads = 2, kv_len = 300, causal = "bottom_right", device = "cuda" }

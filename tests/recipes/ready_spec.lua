@@ -69,7 +69,8 @@ describe("the ready recipes", function()
 
     it("are timed beside the same arithmetic in PyTorch, whose output they match", function()
         needs.python("torch", "safetensors")
-        local words = { "benchmarks/recipes.lua", "--length", "256", "--heads", "1", "--repeats", "1" }
+        local script = require("vea.base.paths").absolute("benchmarks/recipes.lua")
+        local words = { script, "--length", "256", "--heads", "1", "--repeats", "1" }
         local result = program.run(words, { folder = scratch.folder() })
         assert.matches("fp4 differs from PyTorch by ", result.stdout .. result.stderr)
     end)
