@@ -54,7 +54,9 @@ describe("vea.check on the CPU", function()
         for index, case in ipairs(check.cases) do
             names[index] = case.name
         end
-        for feature in pairs(require("vea.attention.variants").find("hopper").features) do
+        local features = require("vea.attention.variants").find("hopper").features
+        features.guard = nil -- the check is of one kernel, on inputs
+        for feature in pairs(features) do
             assert.matches(" " .. feature:gsub("cu_seqlens", "packed"), table.concat(names, "\n"), 1, true)
         end
         settings.groups = { "fields", "heads" }
