@@ -60,11 +60,7 @@ local function measure(point, truth)
     for _, layer in ipairs(layers[point.sample]) do
         local problem = layer.problem
         local want = truth(problem).out:to("cpu")
-        local options = { variant = variant, device = args.device }
-        if point.recipe:find("^hopper") then
-            options.guard = false -- to compare one arithmetic with another
-        end
-        local got = vea.attention(problem, options).out:to("cpu")
+        local got = vea.attention(problem, { variant = variant, device = args.device }).out:to("cpu")
         local rows = problem.layout == "bhnd" and 2 or 1
         local function l1(tensor)
             return tensor:abs():sum(3):sum(rows):reshape { -1 }

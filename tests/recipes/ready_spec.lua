@@ -1,3 +1,4 @@
+local bare = require "tests.support.bare"
 local files = require "vea.base.files"
 local needs = require "tests.support.needs"
 local program = require "tests.support.program"
@@ -22,7 +23,9 @@ describe("the ready recipes", function()
                 local truth = layer.problem:exact({ device = "cpu" }).out
                 for _, name in ipairs { "pipelined", "hopper", "hopper_qk16" } do
                     for _, variant in ipairs { name, vea.recipes[name] } do
-                        local out = vea.attention(layer.problem, { variant = variant, device = "cpu" }).out
+                        local given = { variant = variant, device = "cpu" }
+                        local out =
+                            vea.attention(layer.problem, variant == name and bare.options(given) or given).out
                         for head = 0, layer.problem.sizes.heads - 1 do
                             sums[variant] = (sums[variant] or 0)
                                 + vea.compare(out[0][head], truth[0][head]).rel_l1
