@@ -1,4 +1,4 @@
-/* The guard's record of which blocks of rows need more bits, and its limits. docs/hopper.md derives them.
+/* The guard's record of which blocks of rows need more bits, and its limits. docs/guard.md derives them.
  * Both C and CUDA read this file. */
 #ifndef VEA_KERNELS_GUARD_H
 #define VEA_KERNELS_GUARD_H
@@ -14,20 +14,24 @@ enum {
     /* The screen finds these, from a sample. */
     VEA_FEW_NUMBERS = 1 << 0,
     VEA_SAMPLED_LARGE_LOGITS = 1 << 1,
-    /* The INT8 kernel finds these. */
+    VEA_ALIKE_CHANNELS = 1 << 6, /* Q's or K's are copies of each other, and so their roundings add up */
+                                 /* The INT8 kernel finds these. */
     VEA_LARGE_LOGITS = 1 << 2,
     VEA_SMALL_INT8_RESULT = 1 << 3,
     /* The 16-bit kernel finds these. */
     VEA_HUGE_LOGITS = 1 << 4,
     VEA_SMALL_QK16_RESULT = 1 << 5,
 
-    VEA_SCREEN_REASONS = VEA_FEW_NUMBERS | VEA_SAMPLED_LARGE_LOGITS,
-    VEA_QK16_REASONS = VEA_SAMPLED_LARGE_LOGITS | VEA_LARGE_LOGITS,
+    VEA_SCREEN_REASONS = VEA_FEW_NUMBERS | VEA_SAMPLED_LARGE_LOGITS | VEA_ALIKE_CHANNELS,
+    VEA_QK16_REASONS = VEA_SAMPLED_LARGE_LOGITS | VEA_ALIKE_CHANNELS | VEA_LARGE_LOGITS,
     VEA_FULL_REASONS = VEA_FEW_NUMBERS | VEA_SMALL_INT8_RESULT | VEA_HUGE_LOGITS | VEA_SMALL_QK16_RESULT
 };
 
 /* Too few numbers for rounding errors to average out. */
 enum { VEA_FEW_CHANNELS = 16, VEA_FEW_KEYS = 3, VEA_FEW_ROWS = 16, VEA_KEYS_OF_FEW_ROWS = 256 };
+
+/* Channels count as copies if their sizes in the sample lie within this ratio. */
+#define VEA_ALIKE_RATIO (1 + 0x1p-6F)
 
 typedef struct __attribute__((aligned(8))) vea_guard_block {
     uint32_t reasons;
@@ -37,10 +41,10 @@ typedef struct __attribute__((aligned(8))) vea_guard_block {
 /* One launch's part in a guarded call. */
 typedef struct vea_guard {
     vea_guard_block *blocks; /* [batch, heads, pieces of VEA_GUARD_ROWS]; NULL without the guard */
-    uint32_t *needs_qk16;    /* on a GPU: not 0 once the INT8 kernel has met a block with such a reason */
-    uint32_t needs, skips;   /* reasons */
-    float most_slope;        /* of a logit, in P's codes for each unit of score */
-    float group_floor;       /* as `floor`, for each of four groups of channels */
+    uint32_t *found;       /* on a GPU: the reasons of all the blocks that a launch has left to a later one */
+    uint32_t needs, skips; /* reasons */
+    float most_slope;      /* of a logit, in P's codes for each unit of score */
+    float group_floor;     /* as `floor`, for each of four groups of channels */
 } vea_guard;
 
 VEA_INLINE int vea_guard_takes(const vea_guard *guard, uint32_t reasons) {
@@ -59,7 +63,7 @@ VEA_INLINE int64_t vea_guard_index(const vea_mask *mask, const vea_sequence *seq
            vea_first_piece(mask, sequence->index, sequence->first_row, VEA_GUARD_ROWS) + row / VEA_GUARD_ROWS;
 }
 
-/* The blocks, and then `needs_qk16`. */
+/* The blocks, and then `found`. */
 VEA_INLINE int64_t vea_guard_bytes(const vea_mask *mask) {
     return (vea_guard_block_count(mask) + 1) * (int64_t)sizeof(vea_guard_block);
 }
@@ -75,11 +79,15 @@ VEA_INLINE float vea_guard_sampled_limit(int32_t head_dim) {
     return vea_guard_most_slope(head_dim, 127) * (127 * 127 / 1.75F);
 }
 
+/* Enough for the widest head. Narrower ones share a thread block, which leaves SMs free for the quantizer. */
+enum { VEA_SCREEN_THREADS = 768 };
+
 /* The screen's second argument. */
 typedef struct vea_screen_job {
     vea_floats q, k, v;
     uint32_t *second_counter; /* optional: the 16-bit launch's, which the screen clears too */
-    float sampled_limit, v_range;
+    float sampled_limit;      /* infinite where the sample says nothing about INT8 */
+    float v_range;
     int32_t smooth_k, smooth_v;
 } vea_screen_job;
 

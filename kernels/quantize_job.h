@@ -50,6 +50,7 @@ typedef struct vea_quantize_job {
     int32_t chunks, channels;           /* of one head, as pieces; 8 * runs */
     int32_t ranks;                      /* so many blocks share a head of K and V */
     int32_t surveys_itself;             /* and not in the launch before; then `ranks` is 1 */
+    int32_t follows_screen; /* the guard's, which may still be running; the launch has its records */
     int32_t smooth_k, smooth_v, one_pass;
     float k_clip, v_range;
 } vea_quantize_job;
@@ -58,6 +59,7 @@ enum {
 
     VEA_FUSED_PIPELINES = 3,
     VEA_FUSED_THREADS = 640,
+    VEA_FUSED_STARTING_THREADS = 512, /* many, for an SM with such a block has no room for the quantizer's */
     VEA_FUSED_BOX_CHANNELS = 64,      /* V comes in swizzled boxes of so many */
     VEA_FUSED_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
     VEA_FUSED_SHARED_BYTES = 208 * 1024
@@ -66,9 +68,9 @@ enum {
 /* The third argument of fused.cu's kernels. */
 typedef struct vea_fused_job {
     vea_tensor_map k, v;
-    vea_progress progress;  /* its goal is a head's tiles */
-    int32_t heads;          /* batch * kv_heads */
-    int32_t follows_screen; /* the guard's, whose records are in the launch */
+    vea_progress progress; /* its goal is a head's tiles */
+    int32_t heads;         /* batch * kv_heads */
+
 } vea_fused_job;
 
 /* The argument of the kernel that moves V between a caller's tensor and the launch's packed form. */

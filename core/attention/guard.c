@@ -85,7 +85,7 @@ vea_guarded_launches vea_guard_launches(const vea_guard_plan *guard, const vea_l
     launches.screen.second_counter = guard->second.parts[VEA_PART_COUNTER].data;
     launches.int8.guard = launches.qk16.guard =
         (vea_guard){.blocks = blocks,
-                    .needs_qk16 = (uint32_t *)(blocks + vea_guard_block_count(&first->mask)),
+                    .found = (uint32_t *)(blocks + vea_guard_block_count(&first->mask)),
                     .group_floor = guard->screen.v_range * 0x1p-11F};
     launches.int8.guard.most_slope = vea_guard_most_slope(first->head_dim, int8_top);
     launches.qk16.guard.most_slope = guard->most_wide_slope;

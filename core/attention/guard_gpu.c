@@ -15,13 +15,17 @@ static const vea_launch *first_of(const vea_guarded_launches *launches) {
 vea_status vea_screen_on_gpu(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
     const vea_launch *launch = first_of(launches);
     const int32_t channels = launch->head_dim > launch->v_dim ? launch->head_dim : launch->v_dim;
-    return vea_gpu_launch(&(vea_kernel_call){.image = &screen_image,
-                                             .entry = "vea_screen",
-                                             .gpu = gpu,
-                                             .stream = stream,
-                                             .grid = {(int64_t)launch->mask.sequences * launch->kv_heads},
-                                             .block = {(int32_t)vea_pieces(channels, 32) * 32, 3},
-                                             .arguments = {launch, &launches->screen}});
+    const int32_t threads = (int32_t)vea_pieces(channels, 32) * 32,
+                  heads = VEA_SCREEN_THREADS / (3 * threads);
+    return vea_gpu_launch(
+        &(vea_kernel_call){.image = &screen_image,
+                           .entry = "vea_screen",
+                           .gpu = gpu,
+                           .stream = stream,
+                           .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads)},
+                           .block = {threads, 3, heads},
+                           .starts_early = true,
+                           .arguments = {launch, &launches->screen}});
 }
 
 static vea_status launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {

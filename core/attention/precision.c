@@ -20,6 +20,8 @@ const char *vea_reason_name(uint32_t reasons) {
         return "small_result";
     if (reasons & VEA_HUGE_LOGITS)
         return "huge_logits";
+    if (reasons & VEA_ALIKE_CHANNELS)
+        return "alike_channels";
     return reasons & VEA_QK16_REASONS ? "large_logits" : NULL;
 }
 

@@ -31,6 +31,19 @@ typedef struct channel_sizes {
     float largest, smallest; /* of those that are not 0 */
 } channel_sizes;
 
+static void add_size(channel_sizes *sizes, float size) {
+    sizes->largest = fmaxf(sizes->largest, size);
+    sizes->smallest = size > 0 ? fminf(sizes->smallest, size) : sizes->smallest;
+}
+
+static float spread_of(channel_sizes sizes) {
+    return sizes.largest > 0 ? sizes.largest / sizes.smallest : 1;
+}
+
+static bool are_alike(channel_sizes sizes) {
+    return sizes.largest > 0 && spread_of(sizes) <= VEA_ALIKE_RATIO;
+}
+
 static channel_sizes sample_channels(const screened_head *head, const vea_tensor *tensor, bool centred) {
     float row[VEA_MAX_CHANNELS], low[VEA_MAX_CHANNELS], high[VEA_MAX_CHANNELS];
     const int64_t channels = tensor->shape[3];
@@ -47,39 +60,41 @@ static channel_sizes sample_channels(const screened_head *head, const vea_tensor
         }
     }
     channel_sizes sizes = {0, INFINITY};
-    for (int64_t channel = 0; channel < channels; channel++) {
-        const float size =
-            centred ? 0.5F * high[channel] - 0.5F * low[channel] : fmaxf(high[channel], -low[channel]);
-        sizes.largest = fmaxf(sizes.largest, size);
-        sizes.smallest = size > 0 ? fminf(sizes.smallest, size) : sizes.smallest;
-    }
+    for (int64_t channel = 0; channel < channels; channel++)
+        add_size(&sizes,
+                 centred ? 0.5F * high[channel] - 0.5F * low[channel] : fmaxf(high[channel], -low[channel]));
     return sizes;
 }
 
-static float sample_queries(const screened_head *head, const vea_tensor *q, int32_t group) {
+static channel_sizes sample_queries(const screened_head *head, const vea_tensor *q, int32_t group) {
     const vea_sequence *sequence = &head->sequence;
-    float row[VEA_MAX_CHANNELS], largest = 0;
+    float row[VEA_MAX_CHANNELS], largest[VEA_MAX_CHANNELS] = {0};
     for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES && sequence->rows > 0; sample++) {
         load_row(q, sequence->batch, head->kv_head * group + sample % group,
                  sequence->first_row + vea_sampled_key((vea_span){0, sequence->rows}, sample), row);
         for (int64_t channel = 0; channel < q->shape[3]; channel++)
-            largest = fmaxf(largest, fabsf(row[channel]));
+            largest[channel] = fmaxf(largest[channel], fabsf(row[channel]));
     }
-    return largest;
+    channel_sizes sizes = {0, INFINITY};
+    for (int64_t channel = 0; channel < q->shape[3]; channel++)
+        add_size(&sizes, largest[channel]);
+    return sizes;
 }
 
 static vea_guard_block screen(const screen_job *job, const screened_head *head, int32_t group) {
     const vea_screen_job *limits = job->limits;
-    const channel_sizes of_v = sample_channels(head, &job->floats->v, limits->smooth_v);
-    const float spread = of_v.largest > 0 ? of_v.largest / of_v.smallest : 1;
-    const float product = sample_queries(head, &job->floats->q, group) *
-                          sample_channels(head, &job->floats->k, limits->smooth_k).largest;
+    const channel_sizes of_q = sample_queries(head, &job->floats->q, group),
+                        of_k = sample_channels(head, &job->floats->k, limits->smooth_k);
+    const float spread = spread_of(sample_channels(head, &job->floats->v, limits->smooth_v));
+    const float product = of_q.largest * of_k.largest;
     vea_guard_block block = {.floor = fmaxf(limits->v_range * 0x1p-8F, spread * 0x1p-4F)};
     if (job->launch->v_dim < VEA_FEW_CHANNELS || head->live_count < VEA_FEW_KEYS ||
         (head->sequence.rows < VEA_FEW_ROWS && head->live_count <= VEA_KEYS_OF_FEW_ROWS))
         block.reasons = VEA_FEW_NUMBERS;
     else if (product * (job->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE) > limits->sampled_limit)
         block.reasons = VEA_SAMPLED_LARGE_LOGITS;
+    else if (isfinite(limits->sampled_limit) && (are_alike(of_q) || are_alike(of_k)))
+        block.reasons = VEA_ALIKE_CHANNELS;
     return block;
 }
 

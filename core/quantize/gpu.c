@@ -65,6 +65,9 @@ static vea_status launch_keys(vea_kernel_call call, const vea_problem *problem, 
     const int64_t keys = vea_pieces((int64_t)sizes->batch * sizes->kv_len, sizes->sequences);
     const int32_t reader = plan->keeps_qk ? reader_of(&problem->v) : common_reader(&problem->k, &problem->v);
     const bool is_short = keys <= VEA_QUANTIZE_ROWS;
+    job->follows_screen = launch->guard.blocks && progress && job->one_pass && !job->balance &&
+                          !(plan->keeps_qk && job->k_codes);
+    call.starts_early = job->follows_screen;
     int32_t fused_blocks = 0;
     if (architecture == HOPPER && reader != ANY_RUNS)
         VEA_TRY(vea_choose_fused(launch, job, multiprocessors, progress, &fused_blocks));

@@ -7,8 +7,6 @@
 
 VEA_EMBEDDED_IMAGE(fused);
 
-enum { STARTING_THREADS = 256 }; /* an SM that has such a block has no room for the quantizer's */
-
 static int64_t bytes_of_summaries(const vea_mask *mask) {
     return (int64_t)mask->sequences * mask->kv_heads * (int64_t)sizeof(vea_head_summary);
 }
@@ -78,8 +76,7 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
     static const char *const entries[][3] = {{"vea_fused_f16_8", "vea_fused_f16_16", "vea_fused_f16_32"},
                                              {"vea_fused_bf16_8", "vea_fused_bf16_16", "vea_fused_bf16_32"}};
     const vea_launch *launch = call.arguments[0];
-    vea_fused_job fused = {.heads = launch->batch * launch->kv_heads,
-                           .follows_screen = progress && launch->guard.blocks && !job->balance};
+    vea_fused_job fused = {.heads = launch->batch * launch->kv_heads};
     job->summaries = memory;
     fused.progress.counts = (uint32_t *)((char *)memory + bytes_of_summaries(&launch->mask));
     fused.progress.goal = (uint32_t)(launch->padded_keys / VEA_QUANTIZE_ROWS);
@@ -87,7 +84,7 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
         VEA_TRY(map_keys(call.gpu, launch, job, false, &fused.k));
     VEA_TRY(map_keys(call.gpu, launch, job, true, &fused.v));
 
-    const int32_t heads_a_block = STARTING_THREADS / job->channels;
+    const int32_t heads_a_block = VEA_FUSED_STARTING_THREADS / job->channels;
     call.image = &fused_image;
     call.arguments[2] = &fused;
     VEA_TRY(vea_gpu_launch(&(vea_kernel_call){
@@ -97,7 +94,7 @@ vea_status vea_launch_fused(vea_kernel_call call, void *memory, vea_quantize_job
         .stream = call.stream,
         .grid = {vea_pieces((int64_t)launch->mask.sequences * launch->kv_heads, heads_a_block)},
         .block = {job->channels, heads_a_block},
-        .starts_early = fused.follows_screen,
+        .starts_early = job->follows_screen,
         .arguments = {launch, job, &fused}}));
     call.entry = entries[job->v.type == VEA_FLOATS_BF16][job->channels / 128];
     call.block[0] = VEA_FUSED_THREADS;

@@ -1,6 +1,6 @@
 // The guard's last step: plain FP32 attention on the caller's floats, for the blocks that FP8 would get
-// wrong. A thread block takes a block of 64 rows, and a warp 8 of them. Every sum goes in order; see
-// docs/hopper.md.
+// wrong. A thread block takes a block of 64 rows, and a warp 8 of them. core/model/full.c states the order of
+// its sums.
 #include "common/chain.cuh"
 #include "guard/full_shape.h"
 #include "sm90/logits.cuh"
@@ -297,7 +297,6 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
     for (int64_t first = last - blockIdx.x; first >= 0; first -= int64_t{THREADS} * gridDim.x) {
         const int64_t own = first - int64_t{threadIdx.x} * gridDim.x;
         const bool exists = own >= 0 && Block(shared, launch, job, own).rows() > 0;
-        wait_for_last_kernel();
         const bool is_flagged = exists && __ldcg(&launch.guard.blocks[own].reasons) & VEA_FULL_REASONS;
         if (!__syncthreads_or(is_flagged))
             continue;
@@ -314,10 +313,13 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
 
 } // namespace vea::hopper::full
 
-// The grid has at most one thread block for each block of rows, and the launch no lse_offset.
+// The launch must have no lse_offset.
 extern "C" __global__ __launch_bounds__(VEA_FULL_THREADS, VEA_FULL_BLOCKS_AN_SM) void vea_full(
     const __grid_constant__ vea_launch launch, const __grid_constant__ vea_screen_job job) {
     extern __shared__ __align__(16) char memory[];
-    vea::hopper::full::redo_flagged_blocks(*reinterpret_cast<vea::hopper::full::Shared *>(memory), launch,
-                                           job);
+    vea::let_next_kernel_start();
+    vea::wait_for_last_kernel();
+    if (__ldcg(launch.guard.found) & VEA_FULL_REASONS)
+        vea::hopper::full::redo_flagged_blocks(*reinterpret_cast<vea::hopper::full::Shared *>(memory), launch,
+                                               job);
 }

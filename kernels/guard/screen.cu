@@ -1,5 +1,5 @@
 // The guard's first step: from a sample of each KV head's Q, K and V, it starts the records of the head's
-// blocks. A thread block takes a KV head of a sequence, and a thread one channel of one of the three.
+// blocks. A thread takes one channel (x) of Q, K or V (y) of one KV head of a sequence (z).
 #include "common/chain.cuh"
 #include "quantize/head.cuh"
 
@@ -7,7 +7,19 @@ namespace vea::quantize {
 
 // The sizes of one tensor's channels, as bits, which order as the sizes do.
 struct Sizes {
-    uint32_t largest = 0, smallest = UINT32_MAX; // the second leaves out zeros
+    uint32_t largest, smallest; // the second leaves out zeros
+
+    __device__ float top() const {
+        return __uint_as_float(largest);
+    }
+
+    __device__ float spread() const {
+        return largest ? __fdiv_rn(top(), __uint_as_float(smallest)) : 1;
+    }
+
+    __device__ bool are_alike() const {
+        return largest && spread() <= VEA_ALIKE_RATIO;
+    }
 };
 
 // The largest magnitude in a channel's sample or, if the channel will be centred, half of its range.
@@ -28,24 +40,30 @@ __device__ float channel_size(const Head &head, int64_t own_offset, bool own_cou
 
 __device__ vea_guard_block judge_head(const vea_launch &launch, const vea_screen_job &job,
                                       const Sizes (&sizes)[3], int rows, int keys) {
-    const auto largest = [&](Operand operand) { return __uint_as_float(sizes[operand].largest); };
-    const float spread = sizes[V].largest ? __fdiv_rn(largest(V), __uint_as_float(sizes[V].smallest)) : 1;
-    const float floor = fmaxf(__fmul_rn(job.v_range, 0x1p-8f), __fmul_rn(spread, 0x1p-4f));
+    const float floor = fmaxf(__fmul_rn(job.v_range, 0x1p-8f), __fmul_rn(sizes[V].spread(), 0x1p-4f));
     if (launch.v_dim < VEA_FEW_CHANNELS || keys < VEA_FEW_KEYS ||
         (rows < VEA_FEW_ROWS && keys <= VEA_KEYS_OF_FEW_ROWS))
         return {VEA_FEW_NUMBERS, floor};
-    const float product = __fmul_rn(__fmul_rn(largest(Q), largest(K)), __fmul_rn(launch.log2_scale, 8));
-    return {product > job.sampled_limit ? VEA_SAMPLED_LARGE_LOGITS : 0u, floor};
+    const float product =
+        __fmul_rn(__fmul_rn(sizes[Q].top(), sizes[K].top()), __fmul_rn(launch.log2_scale, 8));
+    if (product > job.sampled_limit)
+        return {VEA_SAMPLED_LARGE_LOGITS, floor};
+    const bool are_alike = isfinite(job.sampled_limit) && (sizes[Q].are_alike() || sizes[K].are_alike());
+    return {are_alike ? VEA_ALIKE_CHANNELS : 0u, floor};
 }
 
 __device__ void screen(const vea_launch &launch, const vea_screen_job &job) {
-    __shared__ uint32_t largest[3], smallest[3];
-    const int index = blockIdx.x / launch.kv_heads, kv_head = blockIdx.x % launch.kv_heads;
+    __shared__ Sizes of_heads[VEA_SCREEN_THREADS / (3 * 32)][3];
+    Sizes(&sizes)[3] = of_heads[threadIdx.z];
+    // Spare threads repeat the last head.
+    const int flat_head =
+        min(blockIdx.x * blockDim.z + threadIdx.z, launch.mask.sequences * launch.kv_heads - 1);
+    const int index = flat_head / launch.kv_heads, kv_head = flat_head % launch.kv_heads;
     const int group = launch.heads / launch.kv_heads, sample = threadIdx.x % 32;
     const Operand operand = static_cast<Operand>(threadIdx.y);
     const vea_sequence sequence = vea_sequence_at(&launch.mask, index);
     if (threadIdx.x == 0)
-        largest[operand] = 0, smallest[operand] = UINT32_MAX;
+        sizes[operand] = {0, UINT32_MAX};
     __syncthreads();
 
     // Q's samples take the heads of the group in turn.
@@ -60,12 +78,11 @@ __device__ void screen(const vea_launch &launch, const vea_screen_job &job) {
     const uint32_t warp_largest = __reduce_max_sync(ALL_LANES, size),
                    warp_smallest = __reduce_min_sync(ALL_LANES, size ? size : UINT32_MAX);
     if (sample == 0) {
-        atomicMax(&largest[operand], warp_largest);
-        atomicMin(&smallest[operand], warp_smallest);
+        atomicMax(&sizes[operand].largest, warp_largest);
+        atomicMin(&sizes[operand].smallest, warp_smallest);
     }
     __syncthreads();
 
-    const Sizes sizes[] = {{largest[Q], smallest[Q]}, {largest[K], smallest[K]}, {largest[V], smallest[V]}};
     const vea_guard_block record = judge_head(launch, job, sizes, sequence.rows, keys.count);
     const int rows = launch.mask.cu_seqlens_q ? sequence.rows : launch.q_len;
     const int blocks = (rows + VEA_GUARD_ROWS - 1) / VEA_GUARD_ROWS;
@@ -80,11 +97,12 @@ __device__ void screen(const vea_launch &launch, const vea_screen_job &job) {
 } // namespace vea::quantize
 
 extern "C" __global__
-__launch_bounds__(3 * VEA_QUANTIZE_MAX_DIM) void vea_screen(const __grid_constant__ vea_launch launch,
-                                                            const __grid_constant__ vea_screen_job job) {
+__launch_bounds__(VEA_SCREEN_THREADS) void vea_screen(const __grid_constant__ vea_launch launch,
+                                                      const __grid_constant__ vea_screen_job job) {
+    vea::wait_for_last_kernel(); // which may be the caller's own
     vea::let_next_kernel_start();
     if (blockIdx.x == 0 && vea::quantize::thread_index() == 0) {
-        *launch.guard.needs_qk16 = *launch.counter = 0;
+        *launch.guard.found = *launch.counter = 0;
         if (job.second_counter)
             *job.second_counter = 0;
     }

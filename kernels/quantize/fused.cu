@@ -81,7 +81,7 @@ template <bool Bf16, int Runs> struct Loader {
 
     // Whether the guard's screen has found that nothing will read the codes of the head's K.
     __device__ bool skips_int8(const Head &k) const {
-        if (!fused.follows_screen)
+        if (!job.follows_screen)
             return false;
         const vea_sequence sequence = vea_sequence_at(&launch.mask, k.sequence);
         const int64_t first_block =
@@ -196,9 +196,9 @@ __device__ void run_pipelines(const vea_launch &launch, const vea_quantize_job &
 } // namespace vea::quantize
 
 // Clears the counts, since a workspace may hold anything. Each row of threads summarises a head.
-extern "C" __global__ void vea_start_fused(const __grid_constant__ vea_launch launch,
-                                           const __grid_constant__ vea_quantize_job job,
-                                           const __grid_constant__ vea_fused_job fused) {
+extern "C" __global__ __launch_bounds__(VEA_FUSED_STARTING_THREADS) void vea_start_fused(
+    const __grid_constant__ vea_launch launch, const __grid_constant__ vea_quantize_job job,
+    const __grid_constant__ vea_fused_job fused) {
     vea::let_next_kernel_start();
     const int head = blockIdx.x * blockDim.y + threadIdx.y, sequence = head / launch.kv_heads;
     if (head < fused.heads && threadIdx.x == 0)

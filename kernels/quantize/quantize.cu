@@ -54,11 +54,16 @@ __device__ void keys_and_values(const vea_launch &launch, const vea_quantize_job
         for_each_piece(CHUNK, [&](const Head &head, bool is_v, int chunk) {
             survey_chunk<Run>(launch, job, head, is_v, chunk);
         });
-    wait_for_last_kernel();
+    if (!job.follows_screen)
+        wait_for_last_kernel();
     if (block == 0 && thread_index() == 0)
         *launch.counter = 0; // a workspace may hold anything
     __syncthreads();
     const bool sound = summarise(launch, job, sequence, kv_head, rank == 0, summary);
+    if (job.follows_screen) { // attention reads its records at once
+        wait_for_last_kernel();
+        let_next_kernel_start();
+    }
     for_each_piece(ROWS, [&](const Head &head, bool is_v, int tile) {
         if (is_v && launch.v) // the guard's second quantizer leaves V to the first
             code_values<Run>(launch, job, head, tile * ROWS, sound, Channels(summary.means[1], threadIdx.x),
@@ -136,7 +141,8 @@ template <typename Run> __device__ void key_offsets(const vea_launch &launch, co
     extern "C" __global__ __maxnreg__(registers) void vea_##name( \
         const __grid_constant__ vea_launch launch, const __grid_constant__ vea_quantize_job job) { \
         using namespace vea::quantize; \
-        vea::let_next_kernel_start(); \
+        if (!job.follows_screen) \
+            vea::let_next_kernel_start(); \
         __VA_ARGS__(launch, job); \
     }
 

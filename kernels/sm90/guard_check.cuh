@@ -1,4 +1,4 @@
-// The guard's check of a finished row, for the kernel and for the merging of parts. docs/hopper.md derives
+// The guard's check of a finished row, for the kernel and for the merging of parts. docs/guard.md derives
 // it.
 #pragma once
 
@@ -8,6 +8,12 @@
 #include "contract.h"
 
 namespace vea::hopper {
+
+// Tells the later launches that they have work. Most calls find it told, and so spare the L2 an atomic.
+__device__ __forceinline__ void announce(const vea_guard &guard, uint32_t reasons) {
+    if (reasons & ~__ldcg(guard.found))
+        atomicOr(guard.found, reasons);
+}
 
 // What the check needs of a row beside its totals. Each is the largest over the parts of its keys.
 struct alignas(16) RowEvidence {
@@ -42,12 +48,13 @@ struct RowCheck {
     // Gives the row's block the reason, if there is one.
     __device__ void report(vea_guard_block &record, bool is_too_small) const {
         const bool is_wide = vea_has_wide_qk(&launch);
-        if (evidence.is_noisy && !is_wide)
-            *launch.guard.needs_qk16 = 1;
-        if (evidence.is_noisy)
-            atomicOr(&record.reasons, is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS);
-        else if (is_too_small)
-            atomicOr(&record.reasons, is_wide ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT);
+        const uint32_t reason = evidence.is_noisy ? (is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS)
+                                : is_wide         ? VEA_SMALL_QK16_RESULT
+                                                  : VEA_SMALL_INT8_RESULT;
+        if (evidence.is_noisy || is_too_small) {
+            atomicOr(&record.reasons, reason);
+            announce(launch.guard, reason);
+        }
     }
 };
 

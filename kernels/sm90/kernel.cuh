@@ -67,12 +67,37 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
     __syncthreads();
 }
 
+// Whether the screen has left the INT8 launch nothing, not even padding to clear.
+__device__ __forceinline__ bool is_int8_needless(const vea_launch &launch) {
+    if (!launch.guard.blocks || launch.mask.cu_seqlens_q || launch.mask.q_lens)
+        return false;
+    const int64_t blocks_a_kv_head =
+        launch.heads / launch.kv_heads * ((launch.q_len + BLOCK_ROWS - 1) / BLOCK_ROWS);
+    uint32_t found = 0;
+    bool all = true;
+#pragma unroll 1
+    for (int head = threadIdx.x; head < launch.batch * launch.kv_heads && all; head += blockDim.x) {
+        const uint32_t reasons =
+            __ldcg(&launch.guard.blocks[head * blocks_a_kv_head].reasons) & VEA_SCREEN_REASONS;
+        found |= reasons;
+        all = reasons != 0;
+    }
+    if (!__syncthreads_and(all))
+        return false;
+    if (found)
+        announce(launch.guard, found);
+    if (blockIdx.x == 0)
+        wait_for_last_kernel(); // as in schedule_jobs
+    return true;
+}
+
 // Whether this is the guard's 16-bit launch, and the INT8 one has left it nothing.
-__device__ __forceinline__ bool is_needless(const vea_launch &launch) {
-    if (!launch.guard.needs || __ldcg(launch.guard.needs_qk16))
+__device__ __forceinline__ bool is_qk16_needless(const vea_launch &launch) {
+    const vea_guard &guard = launch.guard;
+    if (!guard.needs || __ldcg(guard.found) & guard.needs)
         return false;
     wait_for_last_kernel();
-    return !__ldcg(launch.guard.needs_qk16);
+    return !(__ldcg(guard.found) & guard.needs);
 }
 
 template <typename S> __device__ void attend(const vea_launch &launch, const hopper_plan &plan) {
@@ -83,7 +108,7 @@ template <typename S> __device__ void attend(const vea_launch &launch, const hop
     extern __shared__ __align__(1024) char memory[];
     Shared<S> &shared = *reinterpret_cast<Shared<S> *>(memory);
     let_next_kernel_start();
-    if (S::WIDE && uniform(is_needless(launch)))
+    if (uniform(S::WIDE ? is_qk16_needless(launch) : is_int8_needless(launch)))
         return;
     prepare(shared, plan);
     if (!launch.progress.has_q)

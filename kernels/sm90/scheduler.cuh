@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/chain.cuh"
+#include "sm90/guard_check.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/shared.cuh"
 
@@ -106,20 +107,9 @@ __device__ __forceinline__ bool takes_block(const vea_launch &launch, const vea_
         wait_for_last_kernel(); // the INT8 one, which may yet find a reason
         reasons = __ldcg(&record->reasons);
     }
-    if (reasons & guard.skips & VEA_SAMPLED_LARGE_LOGITS)
-        *guard.needs_qk16 = 1;
+    if (reasons & guard.skips)
+        announce(guard, reasons);
     return vea_guard_takes(&guard, reasons);
-}
-
-// Whether the screen has left the INT8 launch nothing, not even padding to clear.
-__device__ __forceinline__ bool all_heads_are_flagged(const vea_launch &launch) {
-    const int64_t heads = launch.batch * launch.kv_heads;
-    const int64_t step = launch.heads / launch.kv_heads * ((launch.q_len + BLOCK_ROWS - 1) / BLOCK_ROWS);
-    bool all = launch.guard.blocks && !launch.mask.cu_seqlens_q && !launch.mask.q_lens;
-#pragma unroll 1
-    for (int head = lane(); head < heads && all; head += 32)
-        all = __ldcg(&launch.guard.blocks[head * step].reasons) & VEA_SCREEN_REASONS;
-    return __all_sync(ALL_LANES, all);
 }
 
 // The whole warp calls it, and a lane places each block. Within a section the last rows come first: under a
@@ -211,17 +201,11 @@ __device__ void schedule_jobs(Shared<S> &shared, const vea_launch &launch, const
         const uint32_t tickets = plan.jobs - plan.dealt_jobs + gridDim.x;
         return uniform(lane() == 0 ? plan.dealt_jobs + atomicInc(launch.counter, tickets - 1) : 0);
     };
-    bool has_skipped = false;
+
     for (uint32_t job = plan.dealt_jobs ? blockIdx.x : next_job(); job < plan.jobs; job = next_job()) {
         auto &place = shared.jobs[at.slot].place;
-        if (!place_job(place, launch, plan, job, !S::TAKES_TURNS && at.slot)) {
-            if (!S::WIDE && !has_skipped && all_heads_are_flagged(launch)) {
-                *launch.guard.needs_qk16 = 1;
-                break;
-            }
-            has_skipped = true;
+        if (!place_job(place, launch, plan, job, !S::TAKES_TURNS && at.slot))
             continue;
-        }
         __syncwarp();
         shared.placed[at.slot].arrive();
         if (launch.progress.counts)

@@ -20,6 +20,9 @@ local function disturb(problem, draw)
         local stretch = head:slice(axis, from, math.min(from + draw { 1, 1, 5, 100 }, length))
         stretch:copy(stretch * draw { 1e-4, 8, is_f16 and 8 or 300, is_f16 and 1e-3 or 1e5 })
     end
+    if draw(1, 10) == 1 then
+        problem.q:fill(0.5)
+    end
     return problem
 end
 

@@ -70,6 +70,12 @@ case("later keys that are 100 times as large", {
         scale_rows(p.k, 200, TOKENS, 100)
     end),
 })
+case("Q and K whose channels are all the same", {
+    problem = normal({ head_dim = 128, causal = true, window = { 8, 0 } }, function(p)
+        p.q:fill(1)
+        p.k:copy(p.k:slice(3, 0, 1) * 3)
+    end),
+})
 case("another document with 100 times the K and V", {
     problem = normal({}, function(p)
         scale_rows(p.k, 100, TOKENS, 100)

@@ -28,6 +28,7 @@ M.labels = { int8 = "INT8", qk16 = "16-bit Q and K", full = "FP32" }
 
 local REASONS = {
     large_logits = "the logits are too large for INT8",
+    alike_channels = "the channels of Q or K are copies of each other, so their roundings add up",
     huge_logits = "the logits are too large for 16 bits",
     small_result = "the result is too small beside V for FP8",
     few_numbers = "there are too few numbers for errors to average out",
