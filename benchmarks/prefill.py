@@ -48,6 +48,7 @@ def parse(known: dict[str, Contender]) -> argparse.Namespace:
     add("--heads", type=int, default=32)
     add("--head-dim", type=int, default=128)
     add("--lengths", type=int, nargs="+", default=list(workloads.LENGTHS))
+    add("--q-factor", type=float, default=1, help="multiplies Q: at 4 every head needs 16-bit Q and K")
     add("--json", type=Path, help="a file for the figures")
     add("--csv", type=Path, help="likewise")
     add("--chart", type=Path, help="an .svg or .png file of the grid")
@@ -122,9 +123,8 @@ def sample(figure: Figure, timer: Timer, seconds: float) -> float:
 
 
 def measure(work: Workload, args: argparse.Namespace, absent: set[str]) -> list[Figure]:
-    case = Case(
-        work.shrunk(DRY_RUN_LENGTH) if args.dry_run else work, torch.device("cpu" if args.dry_run else "cuda")
-    )
+    device = torch.device("cpu" if args.dry_run else "cuda")
+    case = Case(work.shrunk(DRY_RUN_LENGTH) if args.dry_run else work, device, args.q_factor)
     prepared = prepare(case, args.contenders, absent)
     measures = {x.contender: partial(sample, x, timer, args.seconds) for x, timer in prepared if timer}
     medians = by_turns(measures, args.rounds)
@@ -143,6 +143,8 @@ def run(args: argparse.Namespace) -> Results:
     torch.manual_seed(0)
     machine = "A dry run on the CPU" if args.dry_run else torch.cuda.get_device_name()
     results = Results(f"{machine}, PyTorch {torch.__version__}; {args.rounds} rounds of {args.seconds} s")
+    if args.q_factor != 1:
+        results.method += f"; Q times {args.q_factor:g}"
     absent: set[str] = set()
     for work in args.workloads:
         whole = Figure(work.name, work.shape, "set-up", "set-up", is_whole=True)

@@ -118,12 +118,12 @@ def _keywords(work: Workload, device: torch.device) -> dict[str, Any]:
 class Case:
     """A workload's N(0,1) tensors in bf16, and FP64 attention of some rows of its first and last heads."""
 
-    def __init__(self, work: Workload, device: torch.device) -> None:
+    def __init__(self, work: Workload, device: torch.device, q_factor: float = 1) -> None:
         def normal(heads: int, rows: int) -> Tensor:
             return torch.randn(work.batch, heads, rows, work.head_dim, dtype=torch.bfloat16, device=device)
 
         self.work, self.keywords = work, _keywords(work, device)
-        self.q = normal(work.heads, work.queries)
+        self.q = normal(work.heads, work.queries) * q_factor
         self.k, self.v = normal(work.kv_heads, work.keys), normal(work.kv_heads, work.keys)
         count = min(CHECKED_ROWS, work.queries)
         self._rows = torch.linspace(0, work.queries - 1, count, dtype=torch.float64).long().to(device)

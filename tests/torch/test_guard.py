@@ -115,7 +115,7 @@ def by_row(function):
 
 
 def swapped(*qkv):
-    with vea_torch.swap():
+    with vea_torch.swap("hopper" if qkv[0].is_cuda else None):  # or a GPU leaves so small a call to PyTorch
         return scaled_dot_product_attention(*qkv)
 
 
