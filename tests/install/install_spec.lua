@@ -36,6 +36,10 @@ describe("an install", function()
             shell([[ln -s $P/bin/vea link; ./link -e 'print(require("vea.base.paths").experiments())']]))
     end)
 
+    it("finds its benchmarks from any folder", function()
+        assert.matches("Times the CPU models", shell("$P/bin/vea benchmarks/cpu.lua --help"))
+    end)
+
     it("runs the sweep from any folder", function()
         needs.plain_build()
         local printed = shell("$P/bin/vea experiments/sweep_scales.lua --device cpu")

@@ -8,6 +8,7 @@ local history = require "vea.cache.history"
 local options = require "vea.base.options"
 local pages_module = require "vea.cache.pages"
 local problems = require "vea.attention.problem"
+local printable = require "vea.base.printable"
 local runs = require "vea.runs.run"
 
 local M = {}
@@ -15,6 +16,7 @@ local M = {}
 local Run = getmetatable(runs.new({} --[[@as any]]))
 
 local StepRun = { __name = Run.__name, __tostring = Run.__tostring, methods = Run }
+printable.guard(StepRun)
 
 ---@param run table<string, any>
 ---@param name any

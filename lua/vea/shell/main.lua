@@ -3,7 +3,6 @@
 local chunks = require "vea.shell.chunks"
 local errors = require "vea.base.errors"
 local failure = require "vea.shell.failure"
-local files = require "vea.base.files"
 local paths = require "vea.base.paths"
 
 local M = {}
@@ -71,6 +70,7 @@ end
 ---@param path string
 ---@return string
 local function read_script(path)
+    local files = require "vea.base.files" -- it loads the core, which `vea -e` starts without
     if path == "-" then
         return files.text_of(io.stdin:read("*a"), "the standard input")
     elseif not paths.exists(path) and not path:find("[./]") then
@@ -78,7 +78,8 @@ local function read_script(path)
         errors.usage("%s is neither a script nor a command%s", errors.show(path), hint)
     end
     -- So the docs' commands also work outside the checkout, and once installed.
-    local shipped = path:find("^experiments/") and paths.experiments() .. path:match("/.*")
+    local shipped = (path:find("^experiments/") or path:find("^benchmarks/"))
+        and paths.folder_of(paths.experiments()) .. "/" .. path
     path = not paths.exists(path) and shipped and paths.exists(shipped) and shipped or path
     files.declare_input(path)
     return files.read_text(path)
