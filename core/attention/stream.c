@@ -111,26 +111,24 @@ vea_status vea_attention_workspace(const vea_variant *variant, const vea_problem
     return VEA_OK;
 }
 
-/* Points `problem` at `pattern`. Release `staged` and `pattern` even after a failure. */
-static vea_status quantize_on_cpu(vea_staged *staged, vea_problem *problem, vea_pattern *pattern) {
+/* Release `staged` and `copy` even after a failure. */
+static vea_status quantize_on_cpu(vea_staged *staged, const vea_problem *problem, vea_problem_copy *copy) {
     VEA_TRY(vea_pattern_check_values(problem->pattern, &staged->plan.sizes));
-    VEA_TRY(vea_pattern_for_kernels(problem->pattern, staged->device, pattern));
-    problem->pattern = pattern;
-    staged->mask = vea_mask_of(pattern, &staged->plan.sizes);
+    VEA_TRY(vea_copy_problem(problem, staged->device, VEA_FOR_VARIANTS, copy));
+    staged->mask = vea_mask_of(&copy->pattern, &staged->plan.sizes);
     VEA_TRY(vea_staged_allocate(staged));
-    return vea_quantize_on_cpu(problem, &staged->plan, staged->parts);
+    return vea_quantize_on_cpu(&copy->problem, &staged->plan, staged->parts);
 }
 
-/* Release `staged`, `guard` and `pattern` even after a failure. */
-static vea_status attend_on_cpu(vea_staged *staged, vea_problem problem, const vea_attention_call *call,
-                                vea_guard_plan *guard, vea_pattern *pattern) {
+/* `staged` is quantized. Release `guard` even after a failure. */
+static vea_status attend_on_cpu(const vea_staged *staged, const vea_problem *problem,
+                                const vea_attention_call *call, vea_guard_plan *guard) {
     const vea_sizes *sizes = &staged->plan.sizes;
-    VEA_TRY(quantize_on_cpu(staged, &problem, pattern));
-    VEA_TRY(vea_plan_guard(staged, &problem, &staged->plan.options, vea_given(&call->lse), guard));
+    VEA_TRY(vea_plan_guard(staged, problem, &staged->plan.options, vea_given(&call->lse), guard));
     VEA_TRY(vea_staged_allocate(&guard->second));
-    const vea_tensor out = vea_view_by_head(call->out, problem.layout);
+    const vea_tensor out = vea_view_by_head(call->out, problem->layout);
     const vea_launch launch = vea_staged_launch(staged, &out, &call->lse);
-    const vea_operands operands = vea_call_operands(staged, &problem);
+    const vea_operands operands = vea_call_operands(staged, problem);
     return vea_run_model(staged, guard, &launch, &operands,
                          &(vea_window){.batches = sizes->batch, .heads = sizes->heads, .rows = sizes->q_len});
 }
@@ -175,11 +173,13 @@ vea_status vea_attention(const vea_variant *variant, const vea_problem *problem,
     if (staged.device.kind != VEA_CPU)
         return attend_on_gpu(&staged, problem, call);
     vea_guard_plan guard = {0};
-    vea_pattern pattern = {0};
-    const vea_status status = attend_on_cpu(&staged, *problem, call, &guard, &pattern);
+    vea_problem_copy copy = {0};
+    vea_status status = quantize_on_cpu(&staged, problem, &copy);
+    if (status == VEA_OK)
+        status = attend_on_cpu(&staged, &copy.problem, call, &guard);
     vea_staged_release(&staged);
     vea_staged_release(&guard.second);
-    vea_pattern_release(&pattern);
+    vea_problem_copy_release(&copy);
     return status;
 }
 
@@ -193,14 +193,14 @@ static vea_status check_key_pattern(const vea_pattern *pattern, const vea_sizes 
                     others ? vea_feature_name(others & -others) : "a causal mask");
 }
 
-static vea_status fill_kept(vea_staged *staged, vea_problem *problem, vea_buffer kept, void *stream) {
+static vea_status fill_kept(vea_staged *staged, const vea_problem *problem, vea_buffer kept, void *stream) {
     VEA_TRY(lay_out_kept(staged, "kept", kept));
     if (staged->device.kind == VEA_CPU) {
-        vea_pattern pattern = {0};
+        vea_problem_copy copy = {0};
         memset(kept.data, 0, kept.bytes);
-        const vea_status status = quantize_on_cpu(staged, problem, &pattern);
+        const vea_status status = quantize_on_cpu(staged, problem, &copy);
         vea_staged_release(staged);
-        vea_pattern_release(&pattern);
+        vea_problem_copy_release(&copy);
         return status;
     }
     const vea_tensor absent = {0};

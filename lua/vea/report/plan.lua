@@ -43,7 +43,7 @@ local function choose(layer, job)
     local chosen, least = { reason = "no setting is within the bound" }, { math.huge }
     for index, setting in ipairs(job.settings) do
         local found = setting.is_planned and layer.errors[index]
-        local rank = found and { settings.cost(setting, found.precision), found.score }
+        local rank = found and { settings.cost(setting, found.precision), found.score } or least
         if found and found.score <= job.bound and search.is_before(rank, least) then
             local given = json.object(options.merge(setting.all_options))
             chosen, least = { variant = setting.variant, options = given, rel_l1 = found.worst.rel_l1 }, rank
