@@ -50,7 +50,10 @@ M.values = {
     offset = { "when Q, K and V have means" },
     rising = { "when the logits rise along the keys", OVERFLOW },
     high = { "when the logits are large", OVERFLOW },
-    low = { "when the logits are very negative", OVERFLOW },
+    low = {
+        "when the logits are very negative",
+        "hidden slots get a logit of 0 and not -inf, or the running maximum starts from 0",
+    },
     steep = { "when the logits rise steeply along the keys", OVERFLOW },
 }
 

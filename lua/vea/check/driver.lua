@@ -55,7 +55,7 @@ local verdicts = require "vea.check.verdicts"
 local M = {}
 
 --- A failure that is barely one would show its conditions by chance, so shrinking keeps this severity.
-local CLEAR, FEW_KEYS = 2.5, 300
+local CLEAR, BARELY, FEW_KEYS = 2.5, 1.25, 300
 
 --- With fewer channels, a row's error is too much a matter of chance for the black-box verdict.
 local LEAST_HEAD_DIM = 32
@@ -133,7 +133,8 @@ local function shrunk(job, trial, case, failure)
     end
     local function is_kept(shape, changes)
         local found = failure_at(shape, changes)
-        if found and (found.severity or CLEAR) >= least_severity then
+        local is_clear = found and (found.severity or CLEAR) >= least_severity
+        if is_clear and (smallest.needs_many_rows or not found.needs_many_rows) then
             smallest, case = found, options.merge(case, changes or {})
         end
         return found == smallest
@@ -148,10 +149,16 @@ local function shrunk(job, trial, case, failure)
     if failure.needle then -- so that a row looks for the same in a smaller shape
         is_kept(shapes.changed(case.shape, { needle = failure.needle }))
     end
+    if smallest.needs_many_rows then
+        return smallest
+    end
     shrink.plainest(smallest.shape, is_kept, job.fit)
     local plain = smallest
     shrink.smallest(plain.shape, is_kept, case.is_exact and 1 or LEAST_HEAD_DIM)
     local when, cause = conditions.of(plain, smallest.shape, failure_at, job.fit)
+    if cause and (plain.severity or CLEAR) < BARELY and not plain.needle then
+        cause = cause .. " (uncertain, since the error is barely too large)"
+    end
     return options.merge(not is_exhausted and { when = when, cause = cause } or {}, smallest)
 end
 
@@ -164,7 +171,6 @@ local function explained(job, trial, failure)
     local case = options.pick(failure, cases.fields)
     local may_be_state = failure.verdict == "wrong" and (not failure.cause or failure.needs_many_rows)
     return may_be_state and not case.is_exact and from_state(trial, case, failure)
-        or failure.needs_many_rows and failure
         or shrunk(job, trial, options.merge(case, { is_precision = false }), failure)
 end
 

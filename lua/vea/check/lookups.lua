@@ -153,23 +153,28 @@ function M.inspect(problem, lookups, want, out)
     local gains = (out * want):sum(3) / (want * want):sum(3)
     local rest = out - want * gains:reshape { out.shape[1], out.shape[2], -1, 1 }
     rest = (rest * rest):sum(3) / (want * want):sum(3)
-    local sum, squares, worst, needle = 0, 0, -1, nil
+    local sum, squares, worst, needle, lost, heads = 0, 0, -1, nil, nil, {}
+    for head = 1, out.shape[1] * out.shape[2] do
+        heads[head] = false
+    end
     for _, lookup in ipairs(lookups) do
-        local at = { lookup.batch, lookup.head, lookup.row }
-        local gain = gains:get(unpack(at))
+        local gain = gains:get(lookup.batch, lookup.head, lookup.row)
         if gain < LEAST_FOUND then
-            local what, clue =
-                describe_loss(problem, lookup, out:select(0, at[1]):select(0, at[2]):select(0, at[3]))
-            local message = "in batch %d, head %d, row %d must give all its weight to key %d, and %s"
-            message = message:format(at[1], at[2], at[3], lookup.key, what)
-            return { verdict = "wrong", message = message, clue = clue, needle = lookup.needle }
+            lost, heads[lookup.batch * out.shape[2] + lookup.head + 1] = lost or lookup, true
         end
-        sum, squares = sum + gain, squares + rest:get(unpack(at))
+        sum, squares = sum + gain, squares + rest:get(lookup.batch, lookup.head, lookup.row)
         if math.abs(gain - 1) > worst then
             worst, needle = math.abs(gain - 1), lookup.needle
         end
     end
-    return nil, { gain = sum / #lookups, rest = math.sqrt(squares / #lookups), needle = needle }
+    if not lost then
+        return nil, { gain = sum / #lookups, rest = math.sqrt(squares / #lookups), needle = needle }
+    end
+    local what, clue =
+        describe_loss(problem, lost, out:select(0, lost.batch):select(0, lost.head):select(0, lost.row))
+    local message = "in batch %d, head %d, row %d must give all its weight to key %d, and %s"
+    message = message:format(lost.batch, lost.head, lost.row, lost.key, what)
+    return { verdict = "wrong", message = message, clue = clue, needle = lost.needle, heads = heads }
 end
 
 return M

@@ -203,14 +203,14 @@ function M.of(shape, dtype)
     for _, name in ipairs { "q", "k", "v" } do
         t[name] = fields.by_head(problem[name], problem.layout)
     end
+    if shape.shared then
+        share_pages(t, shape)
+    end
     local planted
     if shape.values == "lookups" then
         planted = lookups.plant(t, problem.sizes, dense_mask.of(problem, 0):bytes(), shape.needle)
     elseif shape.values then
         VALUES[shape.values](t, problem)
-    end
-    if shape.shared then
-        share_pages(t, shape)
     end
     t.q = shape.scale and t.q * shapes.q_factor(shape) or t.q
     local changes = {}

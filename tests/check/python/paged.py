@@ -142,6 +142,8 @@ def decode(
         if softcap and bug != "softcap_ignored":
             logits = softcap * (logits / softcap).tanh()
         logits = logits.masked_fill(hidden(bug, rows, length, causal, window_size, q.device), -math.inf)
+        if bug == "zero_logits":
+            logits, v = pad(logits, (0, -length % page)), pad(v, (0, 0, 0, -length % page))
         out[sequence] = weighted(bug, logits, v).transpose(0, 1)
     if bug == "cache_changed":
         k_cache.zero_()

@@ -29,18 +29,33 @@ end
 ---@return vea.CheckOutcome?
 function M.of_lookups(found, rows, tolerance)
     local amount = math.abs(found.gain - 1)
-    local noise = amount > LEAST_GAIN and math.max(found.rest, 0.6 * tolerance:noise()) or 0
-    local severity = amount / math.max(LEAST_GAIN, explained(noise, rows))
+    if amount ~= amount or amount <= LEAST_GAIN then
+        return nil
+    end
+    -- Only V's rounding shows here, which is most of the kernel's noise or all of it.
+    local noise = math.max(0.6 * tolerance:noise(), math.min(found.rest, tolerance:noise()))
+    local message = ("where one key has all the weight, the output is %.3f times its value"):format(
+        found.gain
+    )
+    local severity = amount / math.max(LEAST_GAIN, explained(noise, 1))
+    local outcome = { verdict = "wrong", message = message, severity = severity, needle = found.needle }
     if severity > 1 then
-        local message = "where one key has all the weight, the output is %.3f times its value"
-        local outcome = { verdict = "wrong", message = message:format(found.gain), clue = causes.gain }
-        if amount < explained(noise, 1) then
-            return options.merge(
-                outcome,
-                { cause = causes.gain, needs_many_rows = true, severity = severity }
-            )
-        end
-        return options.merge(outcome, { needle = found.needle, severity = severity })
+        return options.merge(outcome, { clue = causes.gain })
+    elseif amount > explained(noise, rows) then
+        return options.merge(outcome, { cause = causes.gain, needs_many_rows = true })
+    end
+end
+
+--- The outcome if much of the output is lost or gained, where all keys have one value and so no rounding of
+--- their weights can matter; otherwise nil.
+---@param truth vea.Truth
+---@param errors vea.Tensor
+---@return vea.CheckOutcome?
+function M.of_equal_values(truth, errors)
+    local amount = spread.along(truth, errors, truth.out)
+    if math.abs(amount) > MOST_BIAS then
+        local message = ("all keys have one value, and the output is %.3f times that"):format(1 + amount)
+        return { verdict = "wrong", message = message, severity = math.abs(amount) / MOST_BIAS }
     end
 end
 

@@ -42,10 +42,12 @@ local function add_pages(add_paged, page)
     add("pages", { 3 * page + 2, page + 3 }, { heads = 4, kv_heads = 4 })
     add("pages", { 2 * page + 1, page + 2 }, { shuffled = false, values = "uneven" })
     add("pages", { 2 * page + 3, page + 1, 2 * page }, { shared = true, values = false, descales = false })
+    add("pages", { page + 2, page + 1 }, { shared = true, needle = "first", descales = false })
     if page <= 16 then -- page numbers that do not fit in 8 or 16 bits
         add("pages", { page + 2 }, { first_page = page == 1 and 66000 or 300, heads = 1, kv_heads = 1 })
     end
     add("stale", { page + 3, 2, 2 * page }, { stale = "large", spare = true, values = false })
+    add("stale", { page + 3, 2 }, { stale = "large" })
     add("empty", { page + 1, 0, 3, 0 })
     add("queries", { page + 2, 2 * page + 3 }, { q_len = 3, causal = "bottom_right" })
     add("windows", { 2 * page + 7, page + 1 }, { window = { page, 0 } })
@@ -86,6 +88,7 @@ local function add_rows(add, page)
     for _, head_dim in ipairs { 16, 32, 36, 64, 80, 96, 128, 256 } do
         add("shapes", { page + 5 }, { head_dim = head_dim, batch = 2, values = false })
     end
+    add("shapes", { 9, 5 }, { head_dim = 80, heads = 8, kv_heads = 8 })
     add("empty", { 0 })
     add("empty", { 0, page + 4 }, { q_len = 2, causal = causal })
     add("queries", lengths, { causal = causal })
@@ -110,7 +113,7 @@ local function add_calls(add, page, bits)
     add("logits", lengths, { scale = 2 })
     add("logits", lengths, { scale = 0.03, values = false })
     add("logits", lengths, { softcap = 20 })
-    add("logits", lengths, { softcap = 1.5, values = "needles" })
+    add("logits", lengths, { softcap = 0.7, values = "needles" })
     add(
         "logits",
         lengths,

@@ -137,6 +137,7 @@ function Trial:try_shape(case)
         spread.errors(truth, result.out), not (samples.is_far[shape.values] or sample.lookups)
     local found = nonzero_when_empty(shape, result.out)
         or sample.lookups and sample.lookups[1] and self:wrong_lookup(sample, truth, result.out)
+        or shape.values == "low" and bias.of_equal_values(truth, errors)
         or case.is_precision and self:imprecision(problem, truth, result.out)
     if not found and spread.has_blind_nans(truth, result.out) and errors:statistics().nans > 0 then
         return { verdict = "weakness", message = "the NaN of a row that sees no key reaches other rows" }

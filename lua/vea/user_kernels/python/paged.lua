@@ -29,7 +29,7 @@ M.schema = {
     descales = { type = "boolean", default = true },
 }
 
-local STALE_FACTORS, BAD_ENTRIES, LARGEST_E4M3 = { large = 256, NaN = 0 / 0 }, { -1, 2 ^ 30 }, 448
+local STALE_FACTORS, BAD_ENTRIES, LARGEST_E4M3 = { large = 160, NaN = 0 / 0 }, { -1, 2 ^ 30 }, 448
 
 --- The keywords that a problem needs. A field that the convention has no keyword for keeps its own name.
 ---@param problem vea.Problem
