@@ -133,8 +133,8 @@ local function shrunk(job, trial, case, failure)
     end
     local function is_kept(shape, changes)
         local found = failure_at(shape, changes)
-        local is_clear = found and (found.severity or CLEAR) >= least_severity
-        if is_clear and (smallest.needs_many_rows or not found.needs_many_rows) then
+        local is_clear = (found and found.severity or CLEAR) >= least_severity
+        if found and is_clear and (smallest.needs_many_rows or not found.needs_many_rows) then
             smallest, case = found, options.merge(case, changes or {})
         end
         return found == smallest
