@@ -1,4 +1,4 @@
--- Times the CPU models and FP64 attention beside NumPy's float64 attention (docs/cpu.md).
+-- Times the CPU models and FP64 attention beside NumPy's float64 attention.
 
 local files = require "vea.base.files"
 local json = require "vea.base.json"

@@ -1,4 +1,4 @@
--- The table of the field: every kernel under the same judge, and by its error and its speed.
+-- The table of the field: every kernel under the same check, and by its error and its speed.
 local files = require "vea.base.files"
 local flags = require "vea.shell.flags"
 local json = require "vea.base.json"
@@ -13,11 +13,11 @@ local PEERS = { "sdpa_flash", "sdpa_efficient", "sdpa_cudnn", "flash3", "flash3_
 local TEMPLATE, TIMEOUT = "Triton template", 120
 
 local parser = flags.parser(
-    "Judge and time PyTorch's back ends, other libraries, the Triton template and vea's variants."
+    "Check and time PyTorch's back ends, other libraries, the Triton template and vea's variants."
 )
 parser:argument("kernel", "Variants, files, or functions of peers.py. Default: all."):args("*")
-parser:option("--groups", "Judge only these groups of cases."):args("+")
-parser:option("--jobs", "How many kernels to judge at once.", "4"):convert(tonumber)
+parser:option("--groups", "Check only these groups of cases."):args("+")
+parser:option("--jobs", "How many kernels to check at once.", "4"):convert(tonumber)
 parser:flag("--row", "Print one kernel's row as JSON, without its speed.")
 local args = parser:parse()
 
@@ -62,7 +62,7 @@ local function worst_error(variant, problems)
     return worst
 end
 
---- vea's own variants go before the judge that needs no model too, so that the rows can be compared.
+--- vea's own variants get the black-box check too, so that the rows can be compared.
 ---@param variant string
 ---@return table<string, any>
 local function judged(variant)

@@ -1,4 +1,25 @@
-/* The arithmetic of `hopper` and `hopper_qk16`, one row and one tile at a time (docs/hopper.md). */
+/* The arithmetic of `hopper` and `hopper_qk16`, one row and one tile at a time (docs/numerics.md).
+ *
+ * Let L = scale * log2(e), with both factors rounded to FP32 first. Key j has the slope c[j] = (q_scale *
+ * 8L) * k_scale[j], which is its logit in codes for each unit of score. A row starts with b = low = 2^126,
+ * ro = 0 and d = q_scale * 0. Each tile that its block sees then gives these, in order:
+ *
+ *   qk       S, the exact integer dot product, or a chain of 16-bit wgmma steps; -inf at a hidden key
+ *   b        f is the least fma(-S[j], c[j], 126) over the visible keys, rounded toward -inf.
+ *            Then b = min(f, low + 256), and after that low = min(low, f). min passes over a NaN.
+ *   m        fma(b, -1/8, 6.942645)
+ *   rescale  ex2((b - the previous b) / 8)
+ *   p        the code fma(S[j], c[j], b), rounded to even; 0 if that is negative, NaN or hidden
+ *   pv       four wgmma steps of 32 keys, in FP32 from 0, times v_tile_scale
+ *   d        fma(d, rescale, the same four steps on a channel of ones)
+ *   ro       fma(ro, rescale, pv)
+ *
+ * Rounding f down keeps every code under 127, which is NaN. ro counts in the latest tile's v_tile_scale,
+ * taken as at least 2^-40 of the largest before it.
+ *
+ * With splits, the visible tiles are cut into equal parts, which each start from nothing. They are merged
+ * in order, with the weights ex2(m - the larger m). A V past about 1e21 can overflow there, which the
+ * guard catches. A sink is merged last, as a part with no value. */
 #include <math.h>
 #include <string.h>
 

@@ -1,3 +1,12 @@
+/* The Hopper variants' weights from scores that are floats.
+ *
+ * Under a cap, smooth_q, or a bias other than 0 in the tile, a score S first becomes a logit in codes, and
+ * its slope c is then 1. That logit is S * c, plus key_offset. Under a cap it gains lse_offset and goes
+ * through tanh. Last comes the bias, cut to 2^121 either way. Where the f of hopper.c reaches 2^18, the
+ * code is fma(S - the tile's largest, c, (b - f) + 126), so that no logit is too large.
+ *
+ * Keys with a bias of -4096 or less can be treated as hidden. A block does so if each of its rows also
+ * sees a key with a bias of at least -256, and Q and K are too small to close that gap. */
 #include "model/hopper_floats.h"
 
 #include <math.h>

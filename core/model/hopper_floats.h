@@ -1,5 +1,5 @@
 /* How the Hopper variants weigh scores that are floats: those of 16-bit Q and K, and those that a cap or a
- * bias has turned into logits (docs/hopper.md). A row has one slope, and a NaN is never passed over. */
+ * bias has turned into logits (docs/numerics.md). A row has one slope, and a NaN is never passed over. */
 #ifndef VEA_MODEL_HOPPER_FLOATS_H
 #define VEA_MODEL_HOPPER_FLOATS_H
 

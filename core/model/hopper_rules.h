@@ -1,4 +1,4 @@
-/* The constants of `hopper`'s arithmetic (docs/hopper.md). A key's code is score * slope + bias. */
+/* The constants of `hopper`'s arithmetic (docs/numerics.md). A key's code is score * slope + bias. */
 #ifndef VEA_MODEL_HOPPER_RULES_H
 #define VEA_MODEL_HOPPER_RULES_H
 

@@ -1,3 +1,23 @@
+/* The GPU's instructions, as measured on an H200.
+ *
+ * A tensor core adds its products and an addend in one aligned sum, which keeps F bits. A product's
+ * exponent is the sum of its factors', even if its significand reaches 2. With E the largest exponent
+ * among the terms that are not zero, each term is cut toward zero to a multiple of 2^(E - F), and the
+ * terms are then added exactly. A sum of zero is +0. A NaN factor gives NaN even beside a zero, so V's
+ * padding must hold real zeros.
+ *
+ * mma.sync on e4m3 has no FP8 unit behind it on Hopper. It widens to FP16, sums the 16 keys with j mod 16
+ * < 8, then the other 16 with that as the addend, and then adds C. Each step has F = 25, rounds to nearest
+ * even in FP16, and may overflow.
+ *
+ * wgmma on e4m3 is one aligned sum of 32 products and the accumulator, with F = 13. A subnormal factor
+ * counts as exponent -6, and a subnormal FP16 accumulator as -14. An FP16 result is rounded to nearest
+ * even, and an FP32 one is cut to 13 fraction bits. On f16 or bf16 it is one sum of 16, with F = 25, cut
+ * to FP32.
+ *
+ * ex2 and rcp each pick a row (c0, c1, c2) of a table by the high bits of the argument's fraction, and
+ * compute (c0 + c1 * l + c2 * s) >> 15. l is the low bits, and s comes from a squarer that drops low bits
+ * itself. A result below 2^-126 becomes zero. */
 #include "model/instructions.ffi.h"
 
 #include <float.h>

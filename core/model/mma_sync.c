@@ -1,4 +1,20 @@
-/* The arithmetic of `reference` and `pipelined`, one row and one tile at a time (docs/numerics.md). */
+/* The arithmetic of `reference` and `pipelined`, one row and one tile at a time (docs/numerics.md).
+ *
+ * A block visits the T tiles up to the last that any of its 128 rows could see, whether or not that row
+ * exists. Let L = scale * log2(e), with both factors rounded to FP32 first, and u = q_scale * k_scale. A
+ * row starts with m = -5e6, ro = 0, and four partial denominators d of 1. Each tile t then gives these:
+ *
+ *   qk       the exact integer dot product S, with c = L * u; from t = T - 2 on, S * u with c = L
+ *   m        max(the previous m, fma(top, c, -8.807)), where top is the largest qk but at least -5e6.
+ *            If every key is hidden, m stays.
+ *   rescale  ex2(the previous m - m)
+ *   d        with e[j] = ex2(fma(qk[j], c, -m)) and s(j) = ((e[j] + e[j+1]) + e[j+8]) + e[j+9],
+ *            part l becomes ((fma(d[l], rescale, s(2l)) + s(2l+16)) + s(2l+32)) + s(2l+48)
+ *   p        e4m3(e). The 8.807 puts the largest e just under 448.
+ *   pv       in FP16, mma(keys 32 to 63, mma(keys 0 to 31, 0))
+ *   ro       fma(ro, rescale, pv)
+ *
+ * At a hidden key, qk is -inf and e is 0. The denominator is (d[0] + d[1]) + (d[2] + d[3]). */
 #include "model/mma_sync.h"
 
 #include <math.h>

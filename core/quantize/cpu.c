@@ -1,4 +1,29 @@
-/* The order of the CPU quantizer's passes, and their tasks. */
+/* The order of the CPU quantizer's passes, and their tasks.
+ *
+ * Inputs are first converted to FP32. A key is live if some row of its sequence and KV head sees it. Other
+ * keys, and padded queries, quantize to 0. Before rounding, Q becomes H((Q - q_mean) * (r * balance)), and
+ * K becomes H((K - its mean) * (r / balance)). H is a Hadamard matrix on one block of channels for each
+ * set bit of the head size, and r is a fixed sign over the root of the block's size (rotation.h).
+ *
+ * For a group of rows of Q or K, a = max(clip * the largest magnitude, 1e-30). The scale is a / 127, and x
+ * becomes x * (127 / a), rounded to the nearest even integer and clamped to 127 on either side. For a
+ * channel of V, a = max(the largest magnitude, 1e-30). With R = v_range, the scale is a / R, and x becomes
+ * e4m3(x * (R / a)).
+ *
+ * With one_pass, a channel of V instead gets the scale in [1, 2) at which its first live key is a power of
+ * two. Each tile's factors then gain the largest power of two, from 2^-126 to 2^100, that keeps the tile
+ * within R, and v_tile_scale is the inverse. Without one_pass, hopper_qk16 takes the least such scale from
+ * a / R up.
+ *
+ * hopper_qk16 rounds Q and K to f16, unless both are f16 or both bf16. Their scale is the power of two
+ * that brings a group's largest magnitude to 2^14 or just above. Its smooth_k subtracts the median of the
+ * first three live keys, or with fewer the first.
+ *
+ * lse_offset is scale * (q . K's mean), and key_offset is scale * (q_mean . the centred K). In both, each
+ * run of 8 channels is summed in order by fma from 0, and the 32 runs are added as a balanced tree.
+ *
+ * A NaN or infinity in Q makes its group's scale NaN. One in K or V makes NaN of its KV head's v_scale, or
+ * with one_pass of its tile's scale. The values under a scale of Q or a v_scale that is NaN are 0. */
 #include "quantize/cpu.h"
 
 #include <stdlib.h>

@@ -1,4 +1,9 @@
-/* Q's mean and the balance of Q against K. Any values would keep the logits, so a sample of rows will do. */
+/* Q's mean and the balance of Q against K. Any values would keep the logits, so a sample of rows will do.
+ *
+ * The sample is all rows from the first live one to the last if they are at most 128, and else the middles
+ * of 128 equal stretches. A channel's balance is the fourth root of K's power over Q's, within 2^16 either
+ * way. A power is the sample's mean square about the mean that is removed, over all query heads of a KV
+ * head, plus 2^-16 of the strongest channel's. */
 #include <string.h>
 
 #include "quantize/cpu_pass.h"

@@ -1,4 +1,9 @@
-/* The means and ranges of the channels of K and V, and the scales and factors that follow from them. */
+/* The means and ranges of the channels of K and V, and the scales and factors that follow from them.
+ *
+ * In each chunk of 512 keys, partial sum s adds the live keys j with j mod 16 = s. A chunk adds its 16
+ * partial sums, and the total adds the chunks. Every sum goes in order, from 0. With one_pass, a mean adds
+ * the live ones of 32 keys. Sample i lies the fraction of i * 0.618... along the way from the first live
+ * key to the last, so that no period catches it. */
 #include <float.h>
 #include <string.h>
 

@@ -84,7 +84,7 @@ static const char ready[] = JSON({
     "mxfp4": {ALL_FOUR("mxfp4")},
     "nvfp4": {ALL_FOUR("nvfp4")},
 
-    /* The bare arithmetic of vea's own variants, as docs/numerics.md and docs/hopper.md state it. */
+    /* The bare arithmetic of vea's own variants, as docs/numerics.md states it. */
     "pipelined": {
         "q": {"format": "int8", "block": [32, 0]}, "k": {"format": "int8", "block": [64, 0]},
         "p": "e4m3", "v": {"format": "e4m3", "block": [0, 1], "range": 2.25},

@@ -1,4 +1,4 @@
-// QK and the online softmax for an M-tile of 16 rows. docs/numerics.md states the arithmetic.
+// QK and the online softmax for an M-tile of 16 rows. core/model/mma_sync.c states the arithmetic.
 #pragma once
 
 #include "common/epilogue.cuh"

@@ -290,7 +290,7 @@ struct Channels {
         return values[i];
     }
 
-    // With a whole row, in the order of docs/numerics.md.
+    // With a whole row, in the order of core/quantize/cpu.c.
     template <typename Row> __device__ float dot(Row row) const {
         float sum = 0;
 #pragma unroll

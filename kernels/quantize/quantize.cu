@@ -1,4 +1,4 @@
-// The quantizer's kernels, which write what the attention kernels take. docs/numerics.md states the order of
+// The quantizer's kernels, which write what the attention kernels take. core/quantize/cpu.c has the order of
 // every sum.
 #include "common/chain.cuh"
 #include "quantize/codes.cuh"

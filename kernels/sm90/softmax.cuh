@@ -1,5 +1,5 @@
 // From scores to P, with no exponential. An e4m3's bits are nearly its logarithm, eight codes to a power of
-// two, so one FMA turns a score into P's code. docs/hopper.md states the arithmetic and its error.
+// two, so one FMA turns a score into P's code. docs/numerics.md explains the arithmetic.
 #pragma once
 
 #include "common/numbers.cuh"

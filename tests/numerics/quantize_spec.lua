@@ -5,7 +5,7 @@ local ffi = require "ffi"
 local raises = require "tests.support.raises"
 local vea = require "vea"
 
--- The quantizers as docs/numerics.md states them, on Lua arrays of one head's rows.
+-- The quantizers as the comments of core/quantize/ state them, on Lua arrays of one head's rows.
 
 local rounder = ffi.new("float[1]")
 local function f32(x)

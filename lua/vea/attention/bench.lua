@@ -104,6 +104,7 @@ end
 --- `seconds` (0.5) bounds the sampling, which stops once the median is steady; `samples` fixes its count.
 --- `out_dtype` and `splits` are as in `vea.run`, but `splits` is "auto" where the variant takes that.
 --- `device`: "cuda" or "cuda:N".
+--- `spread` is the interquartile range over the median. `tops` counts the diagonal of a causal mask as half.
 ---@param variant string
 ---@param subject vea.Inputs|vea.Problem
 ---@param given? table<string, any>

@@ -102,6 +102,12 @@ local SCHEMA = options.merge(fields.setting_schema, {
 --- `v_dim`: V's head size, if it differs.
 --- `seed`: 0 by default. `dtype`: "f32" by default. `device`: "cpu" by default.
 --- `layout`, `causal`, `scale` and the fields that hide keys or change logits are as in `vea.problem`.
+--- The kinds differ from N(0,1) as follows. "sink" and "rising" add 1 to Q, and a constant to each key.
+---   outliers  one channel in 64 is 8 times as large, another one in each tensor. K's also has a mean of 16
+---   peaked    Q is 4 times as large, so a few keys dominate
+---   flat      Q is 64 times smaller, so all keys weigh alike
+---   sink      the first key's logit rises by 3 nats, plus 0.7 for each bit of the key count
+---   rising    the logits rise by 3 nats every 64 keys, and by at most 96 in all
 ---@param given? table<string, any>
 ---@return vea.Problem
 function M.generate(given)

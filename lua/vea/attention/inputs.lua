@@ -123,6 +123,16 @@ end
 --- `granularity` ("block", "warp" or "thread") says how the scales are grouped, where their count does not.
 --- `q_granularity` says so for Q alone, and may be "row".
 --- `q_block` and `k_block` say instead that so many adjacent rows, of any number, share a scale.
+--- A variant runs such blocks if its own groups lie inside them. Under "bhnd", the shapes are:
+---   q_scale, k_scale  [batch, heads or KV heads, groups], as in docs/numerics.md
+---   v_scale, v_mean   [batch or packed sequences, KV heads, V's head size]
+---   v_tile_scale      [batch, KV heads, tiles of 128 keys]
+---   lse_offset        [batch, heads, queries], which is added to `lse`
+---   key_offset        [batch, heads, keys], which is added to the logits
+--- Scales may be flat, and must be finite and not negative. `q_mean`, `balance` and `rotated` tell the
+--- analyses how Q and K were changed.
+--- A packed V is [batch, KV heads, head size, keys], or [batch, head size, KV heads, keys] under "bnhd". Its
+--- keys are padded to a multiple of 64, and each run of 16 holds 0 1 8 9 2 3 10 11 4 5 12 13 6 7 14 15.
 ---@param given table<string, any>
 ---@return vea.Inputs
 function M.inputs(given)

@@ -47,6 +47,7 @@ end
 --- `block_mask`: u8 [batch, heads, row blocks, key blocks], in blocks of `block_size` (`{ 64, 128 }`).
 --- `softcap`: c, which makes the logit c * tanh(scale * q.k / c) before the bias.
 --- `sinks`: for each head, one more logit of every row, which has no value.
+--- Query head h reads KV head floor(h / (heads / KV heads)).
 ---@param given table<string, any>
 ---@return vea.Problem
 function M.problem(given)

@@ -205,6 +205,15 @@ end
 ---   names  the names of q, k and v, or their endings in each layer: a list, or "Q,K,V"
 ---   only   a list of the problems to take, such as { "layers.3" }
 ---   dtype  as in vea.load
+--- The names may also be queries, xq and their like, or a word of a longer name, such as Q7. The metadata's
+--- keys are these. A layer's own, such as layers.3.scale, goes first, and a small tensor of that name counts:
+---   layout                           bhnd or bnhd, or else bhsd, bshd, HND or NHD
+---   mask, causal, is_causal          none, false, true, top_left or bottom_right
+---   scale, sm_scale, softmax_scale   a number
+---   window, window_size, softcap     as in vea.problem
+---   sliding_window                   under a causal mask, n is the window { n - 1, 0 }
+--- With no layout, it takes the one whose keys are at least twice its heads. A tensor `cu_seqlens` serves for
+--- both offsets. Names that vea knows and cannot apply, such as attn_mask and alibi_slopes, get a notice.
 ---@param path string
 ---@param given? table<string, any>
 ---@return { name: string, problem: vea.Problem }[] problems

@@ -161,6 +161,7 @@ end
 --- that faults or hangs is only reported. Print the result, or read `ok`, `verdict` ("passed", "failed" or
 --- "inconclusive"), `cases`, `counts`, and `failure`: one of them, shrunk, with its `shape`, `message`,
 --- `when` it happens, its likely `cause`, its first wrong `checkpoint`, and the `path` of its saved run.
+--- `notes` says what was not checked.
 ---   model    the variant whose CPU model gives the right bits: by default its own; false for FP64 alone
 ---   bits     the precision that a kernel with no model is held to: 2, 3, 4, 8 or 16
 ---   page_sizes  those to try on a paged kernel: { 1, 16, 64, 256 } by default

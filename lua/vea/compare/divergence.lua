@@ -301,6 +301,20 @@ end
 ---   tile_keys  of the dump, if its count of tiles does not say
 ---   units      of the dump's logarithms: "nats" (the default) or "log2"
 ---   variant, layout  for two dumps: whose threads to name, and the layout of `out`
+--- The result also has `key`, `block`, `role`, `part` (the byte or half in the register), `a_bits`, `b_bits`,
+--- `more` (how many others differ), `counts` (by checkpoint), and `tolerance` if bits were not compared. Ties
+--- go to the lowest batch entry, head, row and column. `lse` may differ by 1e-4 + 2^-20 of its size.
+--- A tolerant comparison holds a dump to FP64 attention, in this order. Its shapes follow [batch, head]:
+---   logits       [row, key]. Between two runs, this needs `qk`
+---   maxima       [tile, row], the largest logit so far
+---   partial_out  [tile, row, channel], normalised. Between runs, this needs `m`, `d`, `ro` and no splits
+---   running_lse  [tile, row], likewise
+---   out, lse     as a run's
+--- The dump may be of a smoothed K, and may also hold `qk`, `m`, `d` and `ro` in the run's units.
+--- A tolerance is six standard deviations of the noise of rounding to `bits`. At 8 bits an output may be off
+--- by 0.32 * sqrt(sum((w * v)^2)) over the softmax weights w, plus an eighth of its value, and `lse` by
+--- 0.125. To that comes the noise of Q and K, or their actual difference if two runs quantized the same
+--- floats without clipping.
 ---@param a vea.Run|table<string, vea.Tensor>
 ---@param b vea.Run|table<string, vea.Tensor>
 ---@param given? table<string, any>

@@ -11,7 +11,7 @@ local text = require "vea.base.text"
 ---@field code string
 ---@field message string its place, its size and its remedy
 ---@field remedy string
----@field size number in the worst head; docs/explaining.md says of what
+---@field size number in the worst head; `run:diagnose` says of what
 ---@field count? integer the rows, channels or outputs that it affects in that head
 ---@field batch integer
 ---@field head integer

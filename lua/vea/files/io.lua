@@ -109,6 +109,15 @@ end
 ---   names  a list of the tensors to load; all by default
 ---   dtype  takes stored bits for another dtype of their size: `{ v = "e5m2" }` by name, or "bf16" for a
 ---          .npy file's tensor and for every u8, u16, i16 or untyped tensor of that size
+--- The format is told from the contents. vea's own dtypes load unchanged. bool loads as u8, int16 as i32,
+--- uint64 as i64 if it fits, and e4m3fnuz, e5m2fnuz and e8m0 as f32. Complex numbers, FP4, FP6, strings,
+--- dates, records and objects are left out with a notice.
+--- NumPy does not name the types of ml_dtypes in a file, so V2 is taken for bf16, f1 for e5m2, and V1, with a
+--- notice, for e4m3. A .npy file may have version 1.0 to 3.0, and any order; of arrays saved one after
+--- another, the first is read. In a .npz file, a 0-d string is a metadata value. A member's CRC is checked
+--- unless the member is mapped, and deflated members are unpacked at once.
+--- Writing to a loaded tensor never changes the file. A mapped file may be deleted or replaced by a rename.
+--- If it is truncated, a call that is under way reads NaN for what was cut off.
 ---@param path string
 ---@param given? { names?: string[], dtype?: string|table<string, string> }
 ---@return table<string, vea.Tensor>|vea.Tensor tensors
@@ -197,6 +206,8 @@ end
 --- Options:
 ---   metadata  a table from name to string, number or boolean; all are saved as strings
 ---   compress  deflates a .npz file
+--- In NumPy files, bf16 is written as V2, and FP8 as a record of one byte that names the type. There,
+--- `np.load(path).view(ml_dtypes.bfloat16)` and the like give them back.
 ---@param path string
 ---@param named table<string, vea.Tensor>|vea.Tensor
 ---@param given? { metadata?: table<string, string|number|boolean>, compress?: boolean }

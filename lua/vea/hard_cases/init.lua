@@ -1,4 +1,4 @@
---- Inputs on which low-bit attention kernels go wrong, with the right values (docs/hard-cases.md).
+--- Inputs on which low-bit attention kernels go wrong, with the right values (docs/kernels.md).
 
 local arithmetics = require "vea.explain.arithmetics"
 local launch = require "vea.attention.launch"

@@ -192,6 +192,7 @@ end
 --- Where it must shrink, a cell shows its most extreme element; NaN and infinities are marked.
 --- Options: `minus` (a tensor to subtract first), `log` (colour by the logarithm of the magnitude), `range`
 --- (`{low, high}` of the colour scale), `row_names`, `title`, `x_label`, `y_label`, `width` and `height`.
+--- NaN is magenta (N in a terminal), +inf green (+) and -inf grey (-). `log` spans at most 8 decades.
 ---@param tensor vea.Tensor
 ---@param given? table
 ---@return vea.Picture

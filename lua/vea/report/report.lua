@@ -99,6 +99,20 @@ end
 ---   last_rows    measure only so many query rows, the last of each call
 ---   device       as in `vea.run`
 ---   causal, layout, scale, names, only  as in `vea.load_problems`
+--- The result has these fields:
+---   safe, unsafe, skip  the answer, the layers over the bound, and those with the ones not judged
+---   unjudged, not_seen  `{ name, reason }` for each such call, and sentences on what the report left out
+---   layers       `{ name, module, safe, rel_l1, precision, heads, worst, findings, met_by, plain }`.
+---                `met_by` names settings. A head is `{ batch, head, rel_l1, safe, worst_rows }`, where the
+---                last is the `{ call, rows, rel_l1 }` that is nearest to its limit
+---   settings     `{ name, variant, options, rel_l1, worst, unsafe, skip }`, the judged one first.
+---                `rel_l1` is the mean of the layers
+---   best         the cheapest setting of those that leave the fewest layers over the bound
+---   plain        the same for attention that only rounds Q, K, V and the output to bf16 or f16
+---   worst_heads  `{ layer, call, batch, head, rel_l1, worst_rows, budget, findings, difference }`
+---   plan         what `save_plan` writes
+---   cache        `{ name, bits, rel_l1, token_bytes, of_bf16 }`: the bits that a KV cache needs, for each
+---                layer with a causal call of 256 tokens and no other mask
 ---@param source string|vea.Call[]
 ---@param given? table<string, any>
 ---@return vea.Report

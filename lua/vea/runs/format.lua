@@ -1,4 +1,17 @@
 --- What the file of a saved run holds, for its writer and its reader.
+---
+--- The metadata has `format`, `version`, `requires`, `vea` (its version and commit) and `compiler`, and for
+--- other tools copies of `variant`, `gpu`, `layout`, `causal` and `scale`. `requires` names features as `vea
+--- info` does, and `registered` for a run with no inputs. The JSON object `run` has these fields, and unknown
+--- ones at its top level are ignored:
+---   variant, arithmetic, device, out_dtype, splits, precision, computed, captured   as in the run
+---   gpu             `name`, `architecture`, `driver_version` and `clock_khz`
+---   geometry        `block_rows` and `clock_roles`
+---   inputs          the fields of the inputs that are not tensors
+---   quantized       the quantizer's `variant` and all of its `options`
+---   registered      in its place, the variant's `kind`, `options` and `definition`
+---   clock_overhead  what capturing clocks cost, if that was measured
+--- The tensor `reasons` is u8, in the shape of `lse`. Loading skips the `arguments.*` that `vea check` adds.
 
 local fields = require "vea.attention.fields"
 local inputs_module = require "vea.attention.inputs"

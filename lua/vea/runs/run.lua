@@ -55,6 +55,16 @@ end
 ---   into     a tensor, on any device, that receives the output
 ---   out_dtype  "bf16" (the default), "f16" or "f32"
 ---   splits   into how many parts the keys are cut, or "auto"
+--- An axis that `capture` leaves out follows `only`. The run has these fields:
+---   out, lse             the output in the layout of q, and f32 [batch, head, row] for the unsmoothed scores
+---   checkpoints          by name. Reading one that was not captured is an error
+---   variant, arithmetic  variants with the same `arithmetic` give the same bits
+---   device, gpu          "cpu" means the model, which has no `gpu`
+---   inputs, problem      a run of a recipe or a Python function has no `inputs`
+---   options, splits      the quantizer's settings, and the count of parts
+---   precision            `{ int8, qk16, full }`, the shares of the work that the guard gave each
+---   computed, captured   the selections, as ranges of `batch`, `head`, `rows` and `tiles`
+---   geometry             `block_rows`, `warp_rows`, `tile_keys`, `d_parts`, `padded_dim` and `clock_roles`
 ---@param variant string
 ---@param inputs vea.Inputs
 ---@param given? table<string, any>
@@ -103,6 +113,15 @@ end
 
 --- The captured checkpoints as the kernel's threads hold them, on the CPU: [tile, warp, lane, registers...].
 --- If the capture covers several blocks or heads, the axes [batch, head, block] come first.
+--- `block` then counts from the first captured row's. Rows outside the capture and channels past the head
+--- size hold all-ones bytes. `warp` counts within a role. Lane 4g + l of a warp holds the rows warp_rows *
+--- warp + 16f + 8s + g, where s is 0 or 1. After [tile, warp, lane], the axes are:
+---   qk, ro         f32 [f, n, 8]: element 4h + 2s + b is column 16n + 8h + 2l + b
+---   pv             i32 [f, n, 4]: those eight as FP16 pairs, the even one low. In "hopper" it is like `ro`
+---   p              i32 [f, n, 4]: byte 2h + b of word 2a + s is column 32n + 16a + 8h + 2l + b
+---   m, rescale, d  f32 [f, s]. Four lanes share a value, but lane l has part l of a `d` with four parts
+---   reciprocal     the same, with no tile axis
+--- `clocks` and `loader_clocks` are i64 [tile, slot, 2], for the computing warps and for the loaders.
 ---@return table<string, vea.Tensor>
 function Run:fragments()
     return require("vea.attention.fragments").of_run(options.receiver(self, "run", "run:fragments"))
@@ -111,6 +130,13 @@ end
 --- The error against FP64, by stage: `q`, `k`, `p`, `v`, `accumulate`, `output`, `unexplained` and `total`,
 --- each as from `vea.compare`; the same for its `heads`; the `largest` stage; and `advice` that was tried.
 --- Options: `batch`, `head` and `rows` select a part. It needs no capture.
+--- The result also has these fields:
+---   stages      the names of the stages
+---   worst_head  one of `heads`, each `{ batch, head, q, ..., total, largest }`
+---   remedies    `{ changes, rel_l1 }` for other options and variants, run on the worst head, the best first
+---   promoted    the rows that the guard gave more bits. Their stages are those of their own precision
+---   model       set if the stages describe a model whose bits the kernel may not have
+---   against     "problem", or without one "dequantized inputs"
 ---@param given? table<string, any>
 ---@return vea.Budget
 function Run:error_budget(given)
@@ -119,6 +145,20 @@ end
 
 --- What went wrong: a list of `{ code, message, remedy, size, batch, head, ... }`, empty when all is well.
 --- Options: `batch`, `head` and `rows` select a part. It needs no capture.
+--- Each code comes at most once, at its worst place, with the `rel_l1` of its `rows` and all the `heads` that
+--- have it. `size` is, by code:
+---   fp16_overflow, nonfinite  how many outputs are spoilt
+---   score_floor               the row's largest logit
+---   v_clipping, v_underflow   the channel's rel-L1. For the second, `key` holds its largest value
+---   lost_probability          the share of the row's softmax mass
+---   k_bias                    K's mean as a share of a key's largest magnitude
+---   coarse_scores             the shift. `key` is set if one key lies 8 times as far out as the median
+--- The shift is sqrt(8) times the Hellinger distance by which rounding Q and K moves the softmax, as a root
+--- mean square over the rows. In "reference" and "pipelined", coarse_scores also reports a logit past 363,000
+--- nats, where rounding `m` costs 2%, and `size` is then FP32's step.
+--- v_underflow leaves out a channel's outliers. They lie within a factor of 16 of its largest value, and are
+--- at most a quarter of the keys, or an eighth with `smooth_v`. With no problem, each value is taken to have
+--- lain at a random place in its quantization step.
 ---@param given? table<string, any>
 ---@return vea.Finding[]
 function Run:diagnose(given)
@@ -128,6 +168,7 @@ end
 --- The history of one output element, tile by tile, beside the FP64 values. Print it, or read its `tiles`.
 --- Options: `batch`, `head`, `row` and `channel`, each the first unless given. With none of them it takes the
 --- element with the largest error. It needs no capture.
+--- Each of `tiles` is `{ tile, keys, m, rescale, d, pv, ro, out, exact }`, and with splits it has its `part`.
 ---@param given? table<string, integer>
 ---@return vea.Trace
 function Run:trace(given)
@@ -137,6 +178,16 @@ end
 --- Where one block's time went, from the `clocks` checkpoint of a run on a GPU. Print it, or `save` it as a
 --- picture or a Chrome trace. Options: `batch`, `head` and `block` (the last, unless given), and
 --- `measure_overhead` (true), which times the kernel with and without clocks.
+--- `timeline:picture()` and `timeline:chrome_trace()` give what `save` writes. Times are in cycles:
+---   roles         `{ name, warps, busy, waiting, tiles }`, as means over the role's warps
+---   tracks        each warp's `spans` of `{ tile, start, finish }`
+---   cycles        the block's whole time
+---   limiting      the role that is busy longest
+---   overlap       the share of the other computing roles' work that runs beside the busiest one's
+---   hidden_loads  the share of the loading that runs beside computation
+---   overhead      how much slower the kernel is with clocks
+--- "hopper" also shows the warpgroups that share the SM. "pipelined" shows one warp of each pair, and a
+--- loader's span there covers issuing a tile's copies, not their arrival.
 ---@param given? table<string, any>
 ---@return vea.Timeline
 function Run:timeline(given)

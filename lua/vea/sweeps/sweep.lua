@@ -158,6 +158,9 @@ end
 --- Resuming and merging refuse rows that were made with other flags, or from files with other contents.
 --- `settings`: whatever else the rows depend on, by name. `ignore`: flags and files that they do not.
 --- `columns`: the measurements to put first.
+--- Values are numbers, strings or booleans. An inner table of measurements becomes columns such as
+--- `total.rel_l1`. `truth` keeps about 1 GiB of results, so put the axis that changes a large problem first,
+--- and do not write into what it returns. The results also have `axes` and `columns`.
 ---@param given table
 ---@return vea.Results
 function M.sweep(given)

@@ -148,6 +148,7 @@ function Tensor:contiguous()
 end
 
 --- The elements as nested Lua arrays, which count from 1 as Lua's do. A 0-d tensor gives a number.
+--- It takes up to 2^26 elements.
 ---@return any
 function Tensor:totable()
     local shape, entries = object.shape_of(object.layout(self)), 1
@@ -178,6 +179,7 @@ function Tensor:totable()
 end
 
 --- The elements' bytes in row-major order, as a string.
+--- It gives up to 1 GiB.
 ---@return string
 function Tensor:bytes()
     local size = Tensor.numel(self) * C.vea_dtype_size(object.layout(self).dtype)

@@ -64,6 +64,8 @@ end
 --- A tensor of N(0,1) values, drawn in FP32 and rounded to the dtype. A `seed` gives the same values on
 --- every machine, and each `stream` of it (0 unless given) other ones. With no seed every call gives new
 --- values, in the same order each time that the program runs. Also takes `dtype` and `device`.
+--- Each value depends only on the seed, the stream and its place in row-major order. They come from
+--- Philox4x32-10, by Box-Muller.
 ---@param shape integer[]
 ---@param settings? { seed?: integer, stream?: integer, dtype?: string, device?: string }
 ---@return vea.Tensor
@@ -112,6 +114,15 @@ end
 
 --- A tensor from nested Lua arrays of numbers, or a 0-d one from a number. Values are rounded to the dtype.
 --- Options: `dtype` ("f32") and `device` ("cpu").
+--- Writing a Lua number that an integer dtype cannot hold is an error. Only reading into Lua numbers rounds
+--- an i64 beyond 2^53. `t[i]` and `t[{ i, { from, to }, {} }]` are views, which can be assigned. A tensor has
+--- `shape`, `dtype` and `device`, and up to 16 dimensions.
+--- The operators + - * / ^ and the methods take tensors and numbers. Their results have these dtypes:
+---   u8          comparisons
+---   the same    rounding, -t or abs of floats, and choosing among tensors of one dtype
+---   i64         + - * -t, abs and choosing, of integers. These are exact, and an overflow is an error
+---   f64         anything else with an f64, i32, u32 or i64 tensor, and sums and matmul of integers
+---   f32         anything else, rounded once
 ---@param nested table|number
 ---@param settings? { dtype?: string, device?: string }
 ---@return vea.Tensor

@@ -42,6 +42,8 @@ end
 ---   architecture  such as "sm_89": by default that of the first GPU, or else "sm_90a"
 ---
 --- Both take `name`: by default the file's, followed by the function's or by the defines.
+--- Builds are kept in $VEA_CACHE until a source, an option or nvcc changes. `threads` is 128 in a kernel like
+--- "reference", and `head_dim` may be 64, 128, or 256 like "hopper". `tile_keys` goes up to 128.
 ---@param path string
 ---@param given? table<string, any>
 ---@return string

@@ -40,7 +40,7 @@ def _pool(total_tokens: int | None) -> int:
 
 
 class KVCache:
-    """The keys and values of `batch` sequences, in pages of 4, 8 or 16 bits. docs/cache.md is its guide.
+    """The keys and values of `batch` sequences, in pages of 4, 8 or 16 bits. docs/cache.md describes it.
 
     A sequence's first token and at least its newest 64 stay exact. The lengths live on the device, so one
     captured CUDA graph serves every step. On the CPU, it runs the model of the kernels.

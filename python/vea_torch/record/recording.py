@@ -245,7 +245,7 @@ def record(
     steps: Steps = None,
     metadata: Mapping[str, str] | None = None,
 ) -> Iterator[Recording]:
-    """Records this thread's calls of scaled_dot_product_attention, and saves them to `path` if it is given.
+    """Records the block's calls of scaled_dot_product_attention, and saves them to `path` if it is given.
 
     PyTorch still computes each call, and compiled models run eagerly. `layers` takes the names that `swap`
     does. A layer's calls are its steps, from 0: `steps` is a count of them, their numbers, or "all". By
