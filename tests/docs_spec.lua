@@ -28,9 +28,6 @@ local PROBES = {
     model = function()
         return succeeds("python3", "-c", HAS_MODEL)
     end,
-    parallel = function()
-        return process.find("parallel") ~= nil
-    end,
     slurm = function()
         return succeeds("timeout", "2", "sinfo")
     end,
