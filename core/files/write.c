@@ -4,6 +4,7 @@
 #include "files/text.h"
 #include "system/atomic_file.h"
 #include "system/file_kind.h"
+#include "system/overwrite.h"
 #include "tensor/view.h"
 
 #include <stdio.h>
@@ -64,8 +65,30 @@ static const char *kind_of(const vea_file_contents *contents) {
     return vea_safetensors_kind(NULL);
 }
 
+/* PyTorch and MLX name a layer's matrix so. */
+static bool names_a_weight(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot && strcmp(dot, ".weight") == 0;
+}
+
+/* Many checkpoints do not say what they are, and pass for plain tensors. Only their names tell. */
+static vea_status check_keeps_weights(const char *path, const vea_file_contents *contents) {
+    bool writes_weights = strcmp(kind_of(contents), "weights") == 0;
+    for (int32_t i = 0; i < contents->tensor_count; i++)
+        writes_weights |= names_a_weight(contents->tensors[i].name);
+    vea_file *old = NULL;
+    if (writes_weights || !vea_file_kind(path) || vea_file_open(path, &old) != VEA_OK)
+        return VEA_OK;
+    bool has_weights = false;
+    for (int32_t i = 0; i < vea_file_describe(old)->entry_count; i++)
+        has_weights |= names_a_weight(vea_file_entry_at(old, i)->name);
+    vea_file_close(old);
+    return has_weights ? vea_refuse_kind(path, "weights", kind_of(contents)) : VEA_OK;
+}
+
 vea_status vea_file_write(const char *path, const vea_file_contents *contents) {
     VEA_TRY(check_contents(contents));
+    VEA_TRY(check_keeps_weights(path, contents));
     vea_atomic_file *file = NULL;
     VEA_TRY(vea_atomic_open(path, kind_of(contents), &file));
     vea_writer writer = {.put = put_in_file, .handle = vea_atomic_stream(file), .path = path};

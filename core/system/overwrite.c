@@ -78,6 +78,12 @@ static bool is_held_by_a_sweep(const char *path) {
     return tries == LOCK_TRIES;
 }
 
+vea_status vea_refuse_kind(const char *path, const char *held, const char *kind) {
+    return vea_fail(VEA_IO_ERROR,
+                    "cannot write %s: it holds %s, not %s. Choose another file, or remove it first", path,
+                    vea_kind_phrase(held), vea_kind_phrase(kind));
+}
+
 vea_status vea_may_replace(const char *path, const char *kind) {
     if (is_held_by_a_sweep(path))
         return vea_fail(VEA_IO_ERROR, "a sweep is still writing %s: wait for it, or write to another file",
@@ -87,11 +93,7 @@ vea_status vea_may_replace(const char *path, const char *kind) {
             return vea_fail(VEA_IO_ERROR,
                             "cannot write %s: it is an input of this command. Choose another file", path);
     const char *held = kind ? vea_file_kind(path) : NULL;
-    if (held && strcmp(held, kind) != 0)
-        return vea_fail(VEA_IO_ERROR,
-                        "cannot write %s: it holds %s, not %s. Choose another file, or remove it first", path,
-                        vea_kind_phrase(held), vea_kind_phrase(kind));
-    return VEA_OK;
+    return held && strcmp(held, kind) != 0 ? vea_refuse_kind(path, held, kind) : VEA_OK;
 }
 
 static vea_status declare(const char *path, const char *flag) {

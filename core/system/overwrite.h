@@ -12,4 +12,7 @@ bool vea_resolve_path(const char *path, char resolved[PATH_MAX]);
 /* Refuses to replace what the rule protects. `path` is absent or a regular file. */
 vea_status vea_may_replace(const char *path, const char *kind);
 
+/* Fails because the file holds the kind `held`. */
+vea_status vea_refuse_kind(const char *path, const char *held, const char *kind);
+
 #endif

@@ -114,6 +114,21 @@ describe("a save", function()
         assert.same(before, contents(folder))
     end)
 
+    for _, extension in ipairs { "safetensors", "npz" } do
+        it("knows weights that have no metadata by their names, in a ." .. extension, function()
+            local path = scratch.folder() .. "/model." .. extension
+            vea.save(path, QKV)
+            vea.save(path, { other = problem.q })
+            for _, name in ipairs { "wte.weight", "h.0.attn.weight" } do
+                vea.save(path, { ["h.0.attn.bias"] = problem.k, [name] = problem.q })
+            end
+            local before = files.read(path)
+            raises("it holds a model's weights", vea.save, path, QKV)
+            raises("it holds a model's weights", vea.save, path, problem.q)
+            assert.equal(before, files.read(path))
+        end)
+    end
+
     it("knows its CSV under any name, and a plan that an editor has reformatted", function()
         local rows = scratch.file("rows.txt")
         sweep():save(rows, { format = "csv" }):save(rows, { format = "csv" })
