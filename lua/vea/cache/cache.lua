@@ -159,15 +159,31 @@ local function grown(cache, step)
     return histories
 end
 
---- Appends k and v, [batch, KV head, token, channel], and returns the cache. With the option `lens`, each
---- sequence takes only so many of its first tokens. What does not fit is an error, and changes nothing.
+--- A call's options, for which `lens` alone may stand, as in PyTorch.
+---@param given any
+---@return any
+local function options_or_lens(given)
+    if type(given) == "number" or tensors.is(given) then
+        return { lens = given }
+    end
+    for key in pairs(type(given) == "table" and given or {}) do
+        if type(key) ~= "number" then
+            return given
+        end
+    end
+    return type(given) == "table" and given[1] and { lens = given } or given
+end
+
+--- Appends k and v, [batch, KV head, token, channel], and returns the cache. With `lens`, alone or as an
+--- option, each sequence takes only so many of its first tokens. What does not fit is an error, and changes
+--- nothing.
 ---@param k vea.Tensor
 ---@param v vea.Tensor
----@param given? { lens: integer|integer[]|vea.Tensor|nil }
+---@param given? integer|integer[]|vea.Tensor|{ lens: integer|integer[]|vea.Tensor|nil }
 ---@return vea.Cache
 function Cache:append(k, v, given)
     options.receiver(self, "cache", "cache:append")
-    local lens = options.check(given, APPEND_SCHEMA, "cache:append").lens
+    local lens = options.check(options_or_lens(given), APPEND_SCHEMA, "cache:append").lens
     local step = new_rows(self, { "k", "v" }, { k = k, v = v, lens = lens }, "cache:append")
     if k.shape[3] > 0 then
         self._pages:step(step)
@@ -178,21 +194,21 @@ end
 --- Causal attention for each sequence's last tokens, whose queries are q, [batch, head, row, channel].
 --- With k and v, those are appended first, and this call reads them unrounded. It gives a run of the variant
 --- "decode", whose problem has the tokens as they were appended. Options, which may come right after q:
----   lens    only so many of each sequence's rows count
+---   lens    only so many of each sequence's rows count. It may also stand alone after v
 ---   scale, softcap, sinks  as in `vea.problem`
 ---   splits  into how many parts the keys are cut: "auto" by default
 ---   out_dtype  by default, the cache's
 ---@param q vea.Tensor
 ---@param k? vea.Tensor|table<string, any>
 ---@param v? vea.Tensor
----@param given? table<string, any>
+---@param given? table<string, any>|integer|integer[]|vea.Tensor
 ---@return vea.Run
 function Cache:attention(q, k, v, given)
     options.receiver(self, "cache", "cache:attention")
     if v == nil and given == nil and type(k) == "table" and not tensors.is(k) then
         k, given = nil, k
     end
-    local settings = options.check(given, ATTENTION_SCHEMA, "cache:attention")
+    local settings = options.check(options_or_lens(given), ATTENTION_SCHEMA, "cache:attention")
     local names = k == nil and v == nil and { "q" } or { "q", "k", "v" }
     local rows = new_rows(self, names, { q = q, k = k, v = v, lens = settings.lens }, "cache:attention")
     local step = options.merge({ splits = "auto" }, settings, rows)
