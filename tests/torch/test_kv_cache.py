@@ -1,6 +1,7 @@
 """KVCache on the CPU model. test_kv_cache_gpu.py holds the GPU to the same bits."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -351,6 +352,9 @@ def test_wrong_settings(options, cause):
         (lambda c, q, k: c.append(k, k, lens=[1.5, 1]), "whole numbers"),
         (lambda c, q, k: c.attention(q, lens=[4, 1]), r"lens\[0\]"),
         (lambda c, q, k: c.attention(q, k), "together"),
+        (lambda c, q, k: c.append(k[:, :, :0], k), "same number of tokens"),
+        (lambda c, q, k: c.attention(q[:, :, :0], k, k), "same number of tokens"),
+        (lambda c, q, k: c.attention(q, k, k, scale="1"), "scale must be a number"),
         (lambda c, q, k: c.attention(q[:, :3], k, k), "no multiple"),
         (lambda c, q, k: c.attention(q, k, k, scale=-1.0), "scale"),
         (lambda c, q, k: c.attention(q, k, k, softcap=-1.0), "softcap"),
@@ -368,6 +372,19 @@ def test_a_wrong_call_names_its_cause_and_changes_nothing(call, cause):
     with pytest.raises(ValueError, match=cause):
         call(cache, tokens(cache, 3, 4), tokens(cache, 3))
     assert same_contents(cache, before)
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+def test_an_option_in_a_tensor_is_read_at_each_call(name):
+    cache, number = filled(10), torch.tensor(0.25)
+    q = tokens(cache, 1)
+    cache.attention(q, **{name: number})
+    assert same_bits(cache.attention(q, **{name: number.mul_(2)}), cache.attention(q, **{name: 0.5}))
+
+
+def test_pickling_is_refused_with_the_way_to_save():
+    with pytest.raises(TypeError, match="save its values"):
+        pickle.dumps(filled(10))
 
 
 def test_gradients_are_refused():

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -26,6 +26,15 @@ def _count(name: str, value: Any, least: int = 1, most: int = LARGEST) -> int:
     ):
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
     return operator.index(value)
+
+
+def _real(name: str, value: Any) -> float | None:
+    """A step is remembered by its options, so a tensor among them must not change later."""
+    if value is None or isinstance(value, float):
+        return value
+    if not isinstance(value, int) and not hasattr(value, "item"):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return float(value)
 
 
 def _bits(bits: Any) -> dict[str, int]:
@@ -77,9 +86,9 @@ class KVCache:
             total_tokens=_pool(total_tokens),
             pages=0,
         )
-        self.__setstate__(Pages(format, where))
+        self._hold(Pages(format, where))
 
-    def __setstate__(self, pages: Pages) -> None:
+    def _hold(self, pages: Pages) -> None:
         self._pages, self._memory, self._format = pages, pages.memory, tuple(pages.format)
 
     # ---- What it holds ----
@@ -139,6 +148,9 @@ class KVCache:
                 raise ValueError(f"{name} is on {tensor.device}, and the cache on {self._memory.device}")
             if tensor.requires_grad and torch.is_grad_enabled():
                 raise UnsupportedError("a cache has no gradients: use torch.no_grad()")
+        counts = [x.size(2) for x in step[:3] if x is not None]
+        if any(count != counts[0] for count in counts):
+            raise ValueError(f"q, k and v must have the same number of tokens, not {counts}")
         if torch.compiler.is_compiling():
             results: tuple[Any, Any] = step_operator(self._memory, list(self._format), *step)
             return results
@@ -173,6 +185,7 @@ class KVCache:
             lens = self._numbers("lens", lens)
         if sinks is not None:
             sinks = torch.as_tensor(sinks).detach().to(self._memory.device, torch.float32).contiguous()
+        scale, softcap = _real("scale", scale), _real("softcap", softcap)
         parts = 0 if splits in (None, "auto") else _count("splits", splits)
         out, lse = self._step(Step(q, k, v, lens, sinks, scale, softcap, parts, return_lse))
         return (out, lse) if return_lse else out
@@ -216,7 +229,7 @@ class KVCache:
                 pages.change(lib.vea_kv_crop, pad(pages.lengths()[:count], (0, format.batch - count)))
                 pages = pages.converted(format._replace(batch=count))
         other = object.__new__(KVCache)
-        other.__setstate__(pages)
+        other._hold(pages)
         return other
 
     def __deepcopy__(self, _: Any) -> "KVCache":
@@ -224,3 +237,6 @@ class KVCache:
 
     def __copy__(self) -> "KVCache":
         return self.converted()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a KVCache cannot be pickled: save its values() and lengths, and append them later")
