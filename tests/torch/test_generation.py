@@ -9,7 +9,7 @@ from support import rel_l1, same_bits
 transformers = pytest.importorskip("transformers")
 import every_model  # noqa: E402
 import generating  # noqa: E402
-from generating import TEXT, read  # noqa: E402
+from generating import TEXT, generate, prompt, read  # noqa: E402
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_a_gpu)]
@@ -184,6 +184,27 @@ def test_another_attention_is_refused_before_any_token():
 def test_a_wrong_argument_is_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         vea_torch.Cache(tiny.build("llama", "vea").config, **arguments)
+
+
+def test_a_model_in_place_of_its_config_is_named():
+    with pytest.raises(TypeError, match=r"takes model\.config, not a Llama"):
+        vea_torch.Cache(tiny.build("llama", "vea"))
+
+
+@pytest.mark.parametrize("setting", [{"use_cache": False}, {"output_attentions": True}])
+def test_a_setting_that_it_cannot_serve_is_refused_and_leaves_the_cache_usable(setting):
+    model = tiny.build("llama", "vea")
+    cache, fresh = (vea_torch.Cache(model.config, 16) for _ in range(2))
+    with pytest.raises(vea_torch.UnsupportedError, match=r"use_cache=True|no attention weights"):
+        generate(model, cache, prompt(model, 9), **setting)
+    assert same_bits(*(generate(model, each, prompt(model, 9))[0] for each in (cache, fresh)))
+
+
+@pytest.mark.parametrize("name", ["opt", "gemma3_text"])
+def test_use_cache_false_is_refused_where_it_does_not_reach_the_attention(name):
+    model = every_model.build(name, every_model.tiny_config(name), "vea")
+    with pytest.raises(vea_torch.UnsupportedError, match="use_cache=True"):
+        generate(model, vea_torch.Cache(model.config), prompt(model, 9), use_cache=False)
 
 
 def test_a_step_that_is_refused_changes_nothing():

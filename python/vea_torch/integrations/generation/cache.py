@@ -37,6 +37,8 @@ def _bits_by_layer(given: Any, layers: int) -> list[Any]:
 
 
 def _check_model(config: Any) -> None:
+    if not hasattr(config, "get_text_config"):
+        raise TypeError(f"vea_torch.Cache takes model.config, not a {type(config).__name__}")
     decoder = config.get_text_config(decoder=True)
     if other := loading.other_implementation(decoder):
         raise UnsupportedError(

@@ -116,13 +116,31 @@ class Layer(CacheLayerMixin):
         key.vea_cache = self, value_states  # type: ignore[attr-defined]
         return key, value_states
 
+    def acknowledge(self, use_cache: bool | None, positions: Tensor | None) -> None:
+        """K has reached vea's attention function, which may yet refuse the call."""
+        if self._shared.unanswered != self.index:
+            raise UnsupportedError("vea_torch.Cache cannot serve layers that share their keys and values")
+        self._shared.unanswered = None
+        # Without use_cache, generate() hands over the whole text at each step. Not every model passes it on.
+        if use_cache is False or (self._is_first and self._starts_again(positions)):
+            raise UnsupportedError(
+                "vea_torch.Cache needs use_cache=True in the call or the model's config, "
+                "and reset() before a new text"
+            )
+
+    def _starts_again(self, positions: Tensor | None) -> bool:
+        """Whether every sequence holds text, and yet counts its new tokens from 0."""
+        if positions is None or positions.size(-1) < 2 or self.kv is None:
+            return False
+        if torch.compiler.is_compiling() or _is_capturing(self.kv.device):
+            return False
+        counts_from_zero = (positions[..., 0] == 0) & (positions[..., 1] == 1)
+        return bool(counts_from_zero.all()) and bool(self.kv.lengths.all())
+
     def attend(
         self, call: Call, softcap: float | None, sinks: Tensor | None, request: Request
     ) -> Tensor | None:
         """Keeps the call's K and V. Gives the result, or None for a prompt, which is an ordinary call."""
-        if self._shared.unanswered != self.index:
-            raise UnsupportedError("vea_torch.Cache cannot serve layers that share their keys and values")
-        self._shared.unanswered = None
         q, k, v = call[:3]
         if q.dtype != v.dtype or k.dtype != v.dtype:  # under autocast
             q, k = q.to(v.dtype), k.to(v.dtype)

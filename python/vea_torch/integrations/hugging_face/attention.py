@@ -94,12 +94,15 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Gives [batch, queries, heads, channels], and no weights."""
+    # vea_torch.Cache puts this tag on the keys that it is given.
+    layer, cached_value = getattr(key, "vea_cache", (None, None))
+    if layer is not None:
+        layer.acknowledge(others.get("use_cache"), others.get("position_ids"))
     refuse_unknown(others, attention_mask)
     if is_causal is None:  # it counts only for a model that makes no mask
         is_causal = bool(getattr(module, "is_causal", False))
     call = Call(query, key, value, attention_mask, dropout, is_causal, scaling, enable_gqa=True)
-    if tag := getattr(key, "vea_cache", None):  # which vea_torch.Cache puts on the keys that it is given
-        layer, cached_value = tag
+    if layer is not None:
         if value is not cached_value or position_bias is not None or dropout > 0:
             raise UnsupportedError("vea_torch.Cache takes no position bias, no dropout and no changed V")
         if (out := layer.attend(call, softcap, s_aux, request)) is not None:
