@@ -1,5 +1,6 @@
 """vea-record and vea-perplexity. They run in this process, which has PyTorch loaded already."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -102,6 +103,31 @@ def test_compare_caches_reads_each_recipe_as_a_cache_and_draws_a_chart(run, fold
     assert "kivi2" in (folder / "chart.svg").read_text()
     run(*arguments, "--plot", folder / "config.json", status=2)
     run(*arguments, "--recipe", "kivi3", status=2)
+
+
+def test_perplexity_py_keeps_rows_of_one_name_and_decodes_whatever_the_config_says(run, folder):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_cache": False}))
+    flags = "--variant", "hopper", "--recipe", "hopper", "--cache", "16"
+    lines = run("perplexity.py", "--model", folder, "--tokens", "20", *flags).splitlines()[4:7]
+    assert [line[:12].strip() for line in lines] == ["hopper", "hopper (2)", "cache 16,16"]
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "value"),
+    [
+        (vea_program.perplexity, "--variant", "hopper+guard=no"),
+        (vea_program.perplexity, "--recipe", "{k"),
+        (vea_program.perplexity, "--device", "gpu"),
+        (vea_program.compare_caches, "--recipe", "{k"),
+        (vea_program.compare_caches, "--device", "cuda:99"),
+    ],
+)
+def test_a_bad_value_is_refused_with_its_flag(monkeypatch, capsys, command, flag, value):
+    monkeypatch.setattr(sys, "argv", ["command", flag, value])
+    with pytest.raises(SystemExit):
+        command()
+    assert flag in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_perplexity_py_decodes_from_a_cache_after_a_prompt(run, folder):

@@ -4,7 +4,6 @@ Every token reads the keys and values before it as it would from a cache in that
 """
 
 import argparse
-import json
 import math
 import re
 from pathlib import Path
@@ -83,7 +82,7 @@ class Measured(vea_torch.Recipe):
 def recipe_of(text: str, index: int) -> Measured:
     if not text.lstrip().startswith("{"):
         return Measured(base=text, name=text)
-    return Measured(**{"name": f"recipe-{index}"} | json.loads(text))
+    return Measured(**{"name": f"recipe-{index}"} | language_model.from_json(text, "--recipe"))
 
 
 def measure(

@@ -1,6 +1,7 @@
 """Loading a Hugging Face model and a text, for the commands in this folder."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,21 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def usable_device(text: str) -> str:
+    try:
+        torch.empty(0, device=text)
+    except (AssertionError, ImportError, RuntimeError) as cause:  # PyTorch raises each, by its build
+        raise argparse.ArgumentTypeError(f"cannot use {text!r}: {cause}") from None
+    return text
+
+
+def from_json(text: str, flag: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as cause:
+        raise ValueError(f"{flag}: {text!r} is not JSON, such as true, 2 or an object ({cause})") from None
+
+
 def add_arguments(parser: argparse.ArgumentParser, tokens: int, dtype: str) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (%(default)s)")
     parser.add_argument(
@@ -24,7 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int, dtype: str) -> N
     )
     parser.add_argument("--tokens", type=positive, default=tokens, help="how many to take (%(default)s)")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default=dtype)
-    parser.add_argument("--device", default="cpu", help="where the model runs (%(default)s)")
+    parser.add_argument(
+        "--device", type=usable_device, default="cpu", help="where the model runs (%(default)s)"
+    )
 
 
 def load(args: argparse.Namespace, with_head: bool) -> tuple[Any, torch.Tensor]:

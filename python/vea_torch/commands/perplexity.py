@@ -5,7 +5,6 @@ On the CPU the variants' models compute it, with the bits that the GPU would giv
 
 import argparse
 import inspect
-import json
 import math
 import re
 import sys
@@ -37,11 +36,10 @@ def logits_of(model: Any, tokens: Tensor) -> Tensor:
 def decoded_logits(model: Any, tokens: Tensor, prompt: int, cache: Any) -> Tensor:
     """As `logits_of`, from the first token after the prompt on, with each token read alone."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    read = partial(model, use_cache=True, **{name: cache})
     with torch.no_grad():
-        model(tokens[:, :prompt], **{name: cache})
-        return torch.cat(
-            [model(token, **{name: cache}).logits[0] for token in torch.split(tokens[:, prompt:-1], 1, 1)]
-        )
+        read(tokens[:, :prompt])
+        return torch.cat([read(token).logits[0] for token in torch.split(tokens[:, prompt:-1], 1, 1)])
 
 
 def per_token(logits: Tensor, unchanged: Tensor, tokens: Tensor) -> Tensor:
@@ -63,7 +61,8 @@ def setting(text: str) -> dict[str, Any]:
     for name, _, value in (option.partition("=") for option in options):
         if name not in vea_torch.Quantizer._fields:
             raise ValueError(f"{name} is none of the options {', '.join(vea_torch.Quantizer._fields)}")
-        chosen[name] = value if name.endswith("granularity") else json.loads(value or "true")
+        is_word = name.endswith("granularity")
+        chosen[name] = value if is_word else language_model.from_json(value or "true", f"--variant {text}")
     return {"variant": variant, "quantizer": vea_torch.Quantizer(**chosen)}
 
 
@@ -75,12 +74,16 @@ def cache_bits(text: str) -> str | tuple[int, int]:
 
 def settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     names = args.variant or ([] if args.plan or args.recipe or args.cache else vea_torch.variants())
-    rows = {name: setting(name) for name in names}
-    rows |= {path.name: {"plan": path} for path in args.plan}
+    named = [(name, setting(name)) for name in names] + [(path.name, {"plan": path}) for path in args.plan]
     for index, text in enumerate(args.recipe, 1):
-        fields = json.loads(text) if text.lstrip().startswith("{") else {"base": text}
+        fields = (
+            language_model.from_json(text, "--recipe") if text.lstrip().startswith("{") else {"base": text}
+        )
         name = fields.get("name") or (text if "{" not in text else f"recipe-{index}")
-        rows[name] = {"variant": vea_torch.Recipe(**fields)}
+        named.append((name, {"variant": vea_torch.Recipe(**fields)}))
+    rows: dict[str, dict[str, Any]] = {}
+    for place, (name, arguments) in enumerate(named, 1):  # a kernel and a recipe may share a name
+        rows[f"{name} ({place})" if name in rows else name] = arguments
     for arguments in rows.values():  # a typo fails here, before the model takes its time to load
         with warnings.catch_warnings(), vea_torch.swap(**arguments):
             warnings.simplefilter("ignore")
