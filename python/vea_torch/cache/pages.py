@@ -138,7 +138,7 @@ class Pages:
 
     def step(self, step: Step) -> tuple[Tensor | None, Tensor | None]:
         may_wait = self._begin()
-        tensors = {name: _in_runs(x) for name, x in zip("qkv", step, strict=False) if x is not None}
+        tensors = {name: _in_runs(x) for name, x in zip("qkv", step[:3], strict=True) if x is not None}
         tokens = next(iter(tensors.values())).size(2)
         out, lse = (None, None) if step.q is None else new_results(step.q, self.format.v_dim, step.return_lse)
         if tokens == 0:
