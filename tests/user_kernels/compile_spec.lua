@@ -50,12 +50,13 @@ describe("vea.kernel", function()
         local second = run("-e", COMPILE .. [[
             local problem = vea.generate { head_dim = 40 }
             local run = vea.attention(problem, { variant = name, capture = true })
-            local model = vea.attention(problem, { variant = "hopper", capture = true })
+            local bare = { variant = "hopper", guard = false, one_pass = false, capture = true }
+            local model = vea.attention(problem, bare)
             assert(not vea.first_divergence(run, model))
             assert(run.device == "cpu" and run.geometry.clock_roles[2] == "load k")
             assert(vea.kernel("small.cu", { defines = { PAIR = "3, 4" } }) == name)
             assert(vea.kernel("small.cu", { defines = { PAIR = "3, 4" }, entry = "small" }) == name .. "#2")
-            assert(vea.check(name, { device = "cpu", groups = { "heads" } }).ok)
+            assert(vea.check(name, { device = "cpu", groups = { "heads" }, model = "hopper" }).ok)
             assert(not pcall(vea.attention, problem:with { window = { 3, 0 } }, { variant = name }))
             print(pcall(vea.kernel, "small.cu", { defines = { PAIR = "3, 4" }, entry = "other" }))]])
         assert.equal(0, second.status, second.stderr)
@@ -103,7 +104,7 @@ describe("vea.kernel", function()
             "-e",
             [[
             local problem, name = vea.generate { window = { 9, 0 } }, vea.kernel("k.cu")
-            local model = vea.attention(problem, { variant = "hopper" })
+            local model = vea.attention(problem, { variant = "hopper", guard = false, one_pass = false })
             vea.expect(vea.attention(problem, { variant = name }).out, model.out)
             print(pcall(vea.attention, problem:with { softcap = 2 }, { variant = name }))
             print(pcall(vea.attention, problem, { variant = vea.kernel("k.cu", { tile_keys = 32 }) }))

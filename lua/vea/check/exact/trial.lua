@@ -95,7 +95,13 @@ local function against_model(job, case, run)
     if not compares_bits(job) then
         return nil
     end
-    local model = captured_run(job.model --[[@as string]], "cpu", case, run.problem)
+    -- A user's kernel may lack `one_pass`, which its model has by default.
+    local quantize = options.merge(case.quantize or {})
+    if not run.inputs.options.one_pass then
+        quantize.one_pass = false
+    end
+    local alike = options.merge(case, { quantize = quantize })
+    local model = captured_run(job.model --[[@as string]], "cpu", alike, run.problem)
     return difference("it differs from the model", run, model)
 end
 
