@@ -93,7 +93,8 @@ static vea_status prepare_guard(const vea_run_options *options, vea_prepared_run
     const vea_staged *staged = &run->inputs.staged;
     if (!options->problem && !options->quantized_with)
         return VEA_OK;
-    VEA_CHECK_GIVEN(options->problem);
+    if (!options->problem)
+        return vea_fail(VEA_INVALID, "quantized_with needs the problem too");
     vea_quantize_plan plan;
     VEA_TRY(vea_plan_quantization(staged->variant, options->problem, options->quantized_with, &plan));
     if (memcmp(&plan.sizes, &staged->plan.sizes, sizeof plan.sizes) != 0 ||

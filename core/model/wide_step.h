@@ -19,6 +19,7 @@ VEA_ALWAYS_INLINE bool vea_find_powers(const float *restrict values, int32_t cou
     int32_t extreme = 0;
 #pragma omp simd reduction(| : extreme)
     for (int32_t i = 0; i < count; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): callers fill whole steps
         const float bit = vea_leading_bit(values[i]);
         powers[i] = values[i] == 0 ? 0 : bit > least ? bit : least;
         extreme |= (values[i] != 0) & ((bit < 0x1p-36F) | (bit > 0x1p36F));

@@ -12,6 +12,8 @@ VEA_TEAM int32_t vea_kv_type_bytes(int32_t type) {
     return type == VEA_FLOATS_F32 ? 4 : 2;
 }
 
+/* The analyzer loses track of which tokens are stored, and so of which rows exist. */
+// NOLINTBEGIN(clang-analyzer-core.NullDereference)
 VEA_TEAM float vea_kv_load(int32_t type, const char *row, int32_t channel) {
     return type == VEA_FLOATS_F32 ? ((const float *)row)[channel]
                                   : vea_kv_widen(type, ((const uint16_t *)row)[channel]);
@@ -23,6 +25,7 @@ VEA_TEAM void vea_kv_store(int32_t type, char *row, int32_t channel, float value
     else
         ((uint16_t *)row)[channel] = vea_kv_narrow(type, value);
 }
+// NOLINTEND(clang-analyzer-core.NullDereference)
 
 /* A row of a caller's tensor, whose channels are adjacent. */
 VEA_TEAM const char *vea_kv_row_of(const vea_floats *tensor, int32_t sequence, int32_t head, int32_t row) {
