@@ -43,7 +43,7 @@ def reason(request, monkeypatch):
 
 def test_takes_long_rows_and_leaves_short_ones(reason):
     assert reason((1, 32, 8, 8192, 8192), causal=True) is None
-    assert reason((1, 32, 8, 2048, 2048), causal=True) is None
+    assert reason((1, 32, 8, 4096, 4096), causal=True) is None
     assert reason((1, 12, 12, 32760, 32760)) is None
     assert reason((1, 4, 4, 256, 256)) == auto.LITTLE_WORK
     assert reason((1, 32, 8, 512, 512), causal=True) == auto.SHAPE
@@ -51,6 +51,9 @@ def test_takes_long_rows_and_leaves_short_ones(reason):
     assert reason((64, 16, 16, 16384, 77)) == auto.SHAPE
     assert reason((32, 32, 8, 1, 8192)) == auto.ONE_QUERY
     assert reason((2, 16, 16, 4096, 4096), size=512) == "too large"
+    assert (
+        reason((2, 16, 16, 8192, 8192), size=8) == reason((256, 64, 8, 4, 256), kernel="flash") == auto.SHAPE
+    )
 
 
 def test_leaves_a_bias_and_takes_a_boolean_mask(reason):

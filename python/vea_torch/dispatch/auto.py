@@ -23,6 +23,8 @@ NAME = "auto"
 LEAST_GAIN, LEAST_GAIN_WITH_A_BIAS = 1.2, 1.6
 HOST_MICROSECONDS = 30  # no call is quicker than the host's work for it
 MASK_BUILDING_MICROSECONDS = 60  # for what SDPA can take only as a dense mask
+GUARD_MICROSECONDS = 10  # which the guard adds to a call, and the timings of costs.json lack
+FP32_CHANNELS, FP32_ROWS, FP32_KEYS = 16, 16, 256  # as in guard.h: smaller calls take its slow FP32 kernel
 JOB_ROWS = 64
 FEW_KEYS, FEW_PRODUCTS = 1024, 2**29  # under both of these, PyTorch too waits for the host
 
@@ -99,7 +101,7 @@ def compare(ours: str, work: costs.Work, theirs: str, needs_dense_mask: bool = F
         their_time += MASK_BUILDING_MICROSECONDS
     else:
         their_time = costs.microseconds(theirs, work)
-    our_time = max(costs.microseconds(ours, work), HOST_MICROSECONDS)
+    our_time = max(costs.microseconds(ours, work) + GUARD_MICROSECONDS, HOST_MICROSECONDS)
     if their_time >= our_time * (LEAST_GAIN_WITH_A_BIAS if work.is_bias else LEAST_GAIN):
         return None
     return BIAS if work.is_bias else SHAPE
@@ -135,6 +137,8 @@ def reason_to_leave(problem: Problem, request: Request) -> str | None:
         return None  # PyTorch would hold all the scores in memory
     if q.numel() == 0 or k.numel() == 0:
         return LITTLE_WORK
+    if v.size(-1) < FP32_CHANNELS or (q.size(-2) < FP32_ROWS and k.size(-2) <= FP32_KEYS):
+        return SHAPE
     work = costs.describe_work(problem, _dtype_of(q).itemsize > 2, request.splits != 1)
     needs_dense_mask = fallback.causal_alone(problem) is None
     decide = compare if torch.compiler.is_compiling() else _compare_once
