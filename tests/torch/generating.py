@@ -96,6 +96,13 @@ def right_padding(model, cache):
     return read(model, cache, TEXT[:, 50:53], mask)
 
 
+def short_turn_after_padding(model, cache):
+    """The steps go on until the padding has left a window of 12."""
+    inputs = prompt(model, 30, (0, 5), side="right")
+    inputs["attention_mask"][0, 20:23] = 0
+    return generate(model, cache, inputs, steps=16)[0]
+
+
 def shared_prefix(model, cache):
     """One prompt serves a copy, a larger batch, and a part of that."""
     read(model, cache, TEXT[:1, :200])

@@ -20,6 +20,8 @@ CASES += [("gemma2", way) for way in (*WITH_WINDOWS, generating.short_chunks, ge
 CASES += [
     (name, way) for name in ("mistral", "gpt_oss") for way in (generating.greedy, generating.long_chunks)
 ]
+WITH_GAPS = generating.right_padding, generating.padded_second_turn, generating.short_turn_after_padding
+CASES += [("gemma2", way) for way in WITH_GAPS]
 
 
 def with_the_stock_cache(name, way, device="cpu"):
@@ -167,6 +169,27 @@ def test_a_model_that_works_on_its_cached_keys_is_refused_before_any_token(name,
     model = every_model.build(name, every_model.tiny_config(name), "vea")
     with pytest.raises(vea_torch.UnsupportedError, match=cause):
         read(model, vea_torch.Cache(model.config), TEXT[:, :9])
+
+
+@pytest.mark.parametrize(("of_the_cache", "name"), [("mistral", "llama"), ("llama", "mistral")])
+def test_the_config_of_a_model_with_another_window_is_refused(of_the_cache, name):
+    cache = vea_torch.Cache(tiny.build(of_the_cache, "vea").config)
+    with pytest.raises(vea_torch.UnsupportedError, match="has the window"):
+        read(tiny.build(name, "vea"), cache, TEXT[:, :9])
+
+
+def test_padding_after_text_is_refused_where_a_compiled_window_would_span_it():
+    model = tiny.build("mistral", "vea")
+    with pytest.raises(vea_torch.UnsupportedError, match="pad on the left"):
+        generating.right_padding(model, vea_torch.Cache(model.config, 16, max_tokens=100))
+
+
+@pytest.mark.parametrize("padding", [(0, 0), (0, 4)])
+def test_without_use_cache_a_model_that_does_not_say_so_is_refused_too(padding):
+    model = every_model.build("gpt_bigcode", every_model.tiny_config("gpt_bigcode"), "vea")
+    with pytest.raises(vea_torch.UnsupportedError, match="use_cache=True"):
+        inputs = generating.prompt(model, 9, padding)
+        generating.generate(model, vea_torch.Cache(model.config), inputs, use_cache=False)
 
 
 def test_another_attention_is_refused_before_any_token():

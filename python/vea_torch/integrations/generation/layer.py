@@ -23,6 +23,9 @@ from .padding import Padding, Step, TextFirst
 PAGE = 128
 SPARE_ROOM = 1 / 64  # of a cache that grows. Growing copies it, which is cheap beside reading it at each step
 PREFILL_TOKENS = 256  # from here on the prefill kernel makes up for unpacking the cache
+NEEDS_USE_CACHE = (
+    "vea_torch.Cache needs use_cache=True in the call or the model's config, and reset() before a new text"
+)
 
 
 class Shared:
@@ -32,6 +35,7 @@ class Shared:
         self.max_tokens, self.padding = max_tokens, Padding()
         self.step: Step | None = None  # the first layer plans it
         self.unanswered: int | None = None  # a layer whose K has yet to reach vea's attention function
+        self.has_windows = False  # that are shorter than max_tokens
         self.is_captured = False  # a CUDA graph holds the addresses of the layers' memory
 
 
@@ -67,6 +71,8 @@ class Layer(CacheLayerMixin):
         self._shared, self.index, self._is_first = shared, index, is_first
         self._fixed_bits, self._window = bits, None if sliding_window is None else sliding_window - 1
         self.is_sliding = sliding_window is not None
+        if sliding_window is not None and sliding_window < (shared.max_tokens or 0):
+            shared.has_windows = True
         self.kv: KVCache | None = None
         self.chooser = None if bits else widths.Chooser(self._window)
         self._slots = self.batch = 0
@@ -123,10 +129,7 @@ class Layer(CacheLayerMixin):
         self._shared.unanswered = None
         # Without use_cache, generate() hands over the whole text at each step. Not every model passes it on.
         if use_cache is False or (self._is_first and self._starts_again(positions)):
-            raise UnsupportedError(
-                "vea_torch.Cache needs use_cache=True in the call or the model's config, "
-                "and reset() before a new text"
-            )
+            raise UnsupportedError(NEEDS_USE_CACHE)
 
     def _starts_again(self, positions: Tensor | None) -> bool:
         """Whether every sequence holds text, and yet counts its new tokens from 0."""
@@ -160,9 +163,11 @@ class Layer(CacheLayerMixin):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], request: Request
     ) -> Tensor | None:
         if self._is_first:
-            self._shared.step = self._plan(q, mask)
+            self._shared.step = self._plan(q, k, mask)
         step = self._join(self._shared.step, mask)
         kv = self._with_room(step, k, v)
+        if self._is_first:
+            self._shared.padding.record(step.slots, step.is_text)
         chooser = None if self._shared.is_captured else self.chooser
         # A long stretch that turns out to need more bits is stored again, and so loses nothing.
         may_store_again = chooser and chooser.error is not None and step.added >= widths.SAMPLE
@@ -173,15 +178,12 @@ class Layer(CacheLayerMixin):
         if step.slots == 0:
             out = None
             kv.append(new_k, new_v, rows.lens)
-        elif q.size(2) >= PREFILL_TOKENS:
-            out = rows.scatter(
-                _prefill(kv, Call(rows.gather(q), new_k, new_v), self._window, rows, options, request)
-            )
+        elif (seen := self._window_over_a_gap(step, rows, q)) is not None or q.size(2) >= PREFILL_TOKENS:
+            call = Call(rows.gather(q), new_k, new_v, seen)
+            out = rows.scatter(_prefill(kv, call, self._window, rows, options, request))
             kv.append(new_k, new_v, rows.lens)
         else:
             out = rows.scatter(kv.attention(rows.gather(q), new_k, new_v, rows.lens, **options))
-        if self._is_first:
-            self._shared.padding.record(step.slots, step.is_text)
         self._slots = step.slots + q.size(2)
 
         if chooser and chooser.is_due_after(step, q, k, v):
@@ -193,7 +195,27 @@ class Layer(CacheLayerMixin):
                 self.kv = kv.converted(bits=bits)
         return out
 
-    def _plan(self, q: Tensor, mask: Tensor | None) -> Step:
+    def _window_over_a_gap(self, step: Step, rows: TextFirst, q: Tensor) -> Tensor | None:
+        """A window counts slots, so one that spans padding holds less text. Gives a mask while one does."""
+        batch, _, tokens, _ = q.shape
+        gap, window, slots = self._shared.padding.last_gap, self._window, step.slots + tokens
+        if gap is None or window is None or slots <= window + 1 or gap < step.slots - window:
+            return None
+        of_keys = self._shared.padding.slots_of_text(slots, batch).to(q.device)
+        of_queries = step.slots + (
+            torch.arange(tokens, device=q.device) if rows.order is None else rows.order
+        )
+        return (of_queries[..., None] - of_keys[:, None] <= window)[:, None]
+
+    def _repeats_the_text(self, step: Step, k: Tensor) -> bool:
+        """Whether the new tokens are the cache's own and one more, as generate() gives without use_cache."""
+        if self.kv is None or step.slots == 0 or k.size(2) != step.slots + 1:
+            return False
+        last = (self.kv.lengths.long() - 1).clamp(min=0)[:, None, None, None]
+        held, new = (x.take_along_dim(last, 2).float() for x in (self.kv.values()[0], step.rows.gather(k)))
+        return bool((held - new).abs().sum() < 0.01 * held.abs().sum())
+
+    def _plan(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Step:
         """Refuses what the cache cannot take, before any layer has changed."""
         if _is_capturing(q.device):
             raise UnsupportedError(
@@ -208,9 +230,16 @@ class Layer(CacheLayerMixin):
             raise ValueError(f"the cache holds {self.batch} sequences, and this batch has {len(q)}")
         step = padding.plan(slots, q.size(2), _text_in(mask, q.size(2), slots == 0))
         whole = mask.description.asked.get("attention_mask") if isinstance(mask, LazyMask) else None
+        if (slots and whole is not None and whole.size(1) == q.size(2)) or self._repeats_the_text(step, k):
+            raise UnsupportedError(NEEDS_USE_CACHE)
         if slots and whole is not None and not padding.agrees_with(whole, slots):
             raise UnsupportedError(
                 "attention_mask hides or shows other tokens than when vea_torch.Cache took them"
+            )
+        if self._shared.has_windows and padding.would_leave_a_gap(slots, step.is_text):
+            raise UnsupportedError(
+                "a compiled step's window cannot count padding that follows text: pad on the left, "
+                "or give vea_torch.Cache no max_tokens"
             )
         if limit is not None and step.longest > limit:
             raise ValueError(f"{step.longest} tokens do not fit in a vea_torch.Cache with max_tokens={limit}")
@@ -221,8 +250,9 @@ class Layer(CacheLayerMixin):
         name = f"layer {self.index} of vea_torch.Cache"
         if step is None or step is self._last_step:
             raise UnsupportedError(f"{name} must run once in a pass, after the first, and this model loops")
-        if isinstance(mask, LazyMask) and self._window is None and mask.description.asked.get("local_size"):
-            raise UnsupportedError(f"{name} has a window that the model's config does not state")
+        size = None if self._window is None else self._window + 1
+        if isinstance(mask, LazyMask) and (own := mask.description.asked.get("local_size")) != size:
+            raise UnsupportedError(f"{name} has the window {size} from its config, and the model uses {own}")
         if self._shared.max_tokens is None and self._slots != step.slots:
             raise ValueError(f"{name} has missed a pass: call reset(), and start again")
         self._last_step = step
@@ -291,4 +321,5 @@ def _prefill(
         "kv_lens": kv.lengths + (tokens if rows.lens is None else rows.lens),
     }
     keywords = Keywords((-1 if window is None else window, 0), options["softcap"], options["sinks"], **lens)
-    return attend(Call(q, k, v, scale=options["scale"], enable_gqa=True), keywords, request)[0]
+    seen = None if call.attn_mask is None else call.attn_mask[..., : k.size(2)]
+    return attend(Call(q, k, v, seen, scale=options["scale"], enable_gqa=True), keywords, request)[0]

@@ -55,6 +55,19 @@ class Padding:
     def _set(self, is_padding: Tensor) -> None:
         self._is_padding = is_padding  # [batch or 1, slots]. Later slots hold text
         self.counts: list[int] = is_padding.sum(1).tolist()
+        gaps = (is_padding & ((~is_padding).cumsum(1) > 0)).any(0).nonzero()
+        self.last_gap = int(gaps[-1]) if len(gaps) else None  # the last slot of padding that follows text
+
+    def slots_of_text(self, slots: int, batch: int) -> Tensor:
+        """[batch, slots]: the slot of each token that a KVCache holds, and then those of the padding."""
+        is_padding = torch.nn.functional.pad(self._is_padding, (0, slots - self._is_padding.size(1)))
+        return is_padding.argsort(dim=1, stable=True).expand(batch, -1)
+
+    def would_leave_a_gap(self, slots: int, is_text: Tensor | None) -> bool:
+        if is_text is None:
+            return False
+        is_text = is_text.cpu()
+        return bool((~is_text & (self.lengths(slots, len(is_text))[:, None] + is_text.cumsum(1) > 0)).any())
 
     def lengths(self, slots: int, batch: int) -> Tensor:
         """Of each sequence's text in its first slots."""
