@@ -187,7 +187,7 @@ void vea_summarise_head(const vea_piece *k) {
     find_factors(k, summary);
 
     /* One NaN or infinity in K or V reaches every row of the head, through V's scales. */
-    for (int32_t channel = 0; summary->spoiled && channel < v.channels; channel++)
+    for (int32_t channel = 0; v_scale && summary->spoiled && channel < v.channels; channel++)
         v_scale[channel] = NAN;
     float *const kept[] = {vea_channels_of(k, VEA_PART_K_MEAN, k->kv_index),
                            vea_channels_of(k, VEA_PART_V_MEAN, k->kv_index)};

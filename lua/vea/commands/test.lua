@@ -57,6 +57,7 @@ function M.run(args)
         return 0
     end
     local root = paths.checkout() or errors.raise("vea test needs a checkout: run ./vea test in one")
+    ---@cast root string
     local places, flags, jobs = parse(args, root)
     local tally = require "vea.testing.tally"
     assert(lfs.chdir(root))

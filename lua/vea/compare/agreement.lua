@@ -124,7 +124,9 @@ end
 ---@return { tile: integer, where: vea.Tensor, out: vea.Tensor, lse: vea.Tensor }[]
 local function partial_results(run, place, tiles, visited)
     run = precision.view(run, place)
-    local results, first, open = {}, run.captured.tiles[1], 1 --[[@as any]]
+    local results, first = {}, run.captured.tiles[1]
+    ---@type any 1, and then a tensor that marks the rows with no result yet
+    local open = 1
     for tile = tiles[2] <= run.captured.tiles[2] and tiles[2] - 1 or -1, math.max(tiles[1], first), -1 do
         local where = visited:slice(1, tile - first, tile - first + 1):gt(0) * open
         if where:max() > 0 then
