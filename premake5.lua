@@ -43,8 +43,6 @@ buildoptions {
 if _OPTIONS.sanitize then
     local sanitizers = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     buildoptions { sanitizers, "-O2 -fno-omit-frame-pointer" }
-    -- ASan reports the bad accesses that these would, and they slow the vector loops by a quarter.
-    buildoptions { "-fno-sanitize=null,pointer-overflow,object-size" }
     linkoptions { sanitizers }
 end
 
