@@ -192,6 +192,12 @@ def test_without_use_cache_a_model_that_does_not_say_so_is_refused_too(padding):
         generating.generate(model, vea_torch.Cache(model.config), inputs, use_cache=False)
 
 
+def test_a_model_whose_layers_always_pass_use_cache_false_is_served():
+    model = every_model.build("olmo3", every_model.tiny_config("olmo3"), "vea")
+    got = generating.one_token(model, vea_torch.Cache(model.config, 16))
+    assert rel_l1(got, generating.one_token(model, None)) < ROUNDING
+
+
 def test_another_attention_is_refused_before_any_token():
     with pytest.raises(vea_torch.UnsupportedError, match="this one has 'sdpa'"):
         vea_torch.Cache(tiny.build("llama", "sdpa").config)

@@ -122,13 +122,13 @@ class Layer(CacheLayerMixin):
         key.vea_cache = self, value_states  # type: ignore[attr-defined]
         return key, value_states
 
-    def acknowledge(self, use_cache: bool | None, positions: Tensor | None) -> None:
+    def acknowledge(self, use_cache: bool, positions: Tensor | None) -> None:
         """K has reached vea's attention function, which may yet refuse the call."""
         if self._shared.unanswered != self.index:
             raise UnsupportedError("vea_torch.Cache cannot serve layers that share their keys and values")
         self._shared.unanswered = None
         # Without use_cache, generate() hands over the whole text at each step. Not every model passes it on.
-        if use_cache is False or (self._is_first and self._starts_again(positions)):
+        if not use_cache or (self._is_first and self._starts_again(positions)):
             raise UnsupportedError(NEEDS_USE_CACHE)
 
     def _starts_again(self, positions: Tensor | None) -> bool:

@@ -13,6 +13,7 @@ from ...interception import compiled, handlers
 from ...problem.keywords import NO_KEYWORDS, Keywords
 from ...problem.sdpa import Call
 from ...problem.types import Request
+from . import loading
 from .keywords import refuse_unknown
 from .masks import Band, Description, LazyMask
 
@@ -97,7 +98,9 @@ def attention(
     # vea_torch.Cache puts this tag on the keys that it is given.
     layer, cached_value = getattr(key, "vea_cache", (None, None))
     if layer is not None:
-        layer.acknowledge(others.get("use_cache"), others.get("position_ids"))
+        says_off = others.get("use_cache") is False and not torch.compiler.is_compiling()
+        is_off = says_off and loading.hands_on_use_cache(type(module).__module__)
+        layer.acknowledge(not is_off, others.get("position_ids"))
     refuse_unknown(others, attention_mask)
     if is_causal is None:  # it counts only for a model that makes no mask
         is_causal = bool(getattr(module, "is_causal", False))

@@ -30,14 +30,23 @@ _CHOICE_BY_NAME = re.compile(
 )
 
 
+def _source(module_name: str) -> str:
+    try:
+        return inspect.getsource(sys.modules[module_name])
+    except (KeyError, OSError, TypeError):  # typed into a notebook. Whatever it does with its mask is right
+        return ""
+
+
+@functools.cache
+def hands_on_use_cache(module_name: str) -> bool:
+    """OLMo 3 and others never give it to their layers, which then pass their default of False."""
+    return bool(re.search(r"layer\w*\([^()]*use_cache=use_cache", _source(module_name)))
+
+
 @functools.cache
 def _obstacle(module_name: str) -> str | None:
     """Why the models of this Python module cannot call vea's attention function."""
-    module = sys.modules.get(module_name)
-    try:
-        source = inspect.getsource(module) if module else ""
-    except (OSError, TypeError):  # typed into a notebook. Whatever it does with its mask is right
-        return None
+    module, source = sys.modules.get(module_name), _source(module_name)
     if _ATTENTION_CLASS.search(source) and "ALL_ATTENTION_FUNCTIONS" not in source:
         return "computes attention itself, and calls no attention function"
     if _CHOICE_BY_NAME.search(source):
