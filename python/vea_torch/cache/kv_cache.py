@@ -48,12 +48,21 @@ def _pool(total_tokens: int | None) -> int:
     return 0 if total_tokens is None else _count("total_tokens", total_tokens, most=2**37)
 
 
+def _attributes(pages: Pages) -> dict[str, Any]:
+    """The compiler reads the last two, since it cannot look into the first."""
+    return {"_pages": pages, "_memory": pages.memory, "_format": tuple(pages.format)}
+
+
 class KVCache:
     """The keys and values of `batch` sequences, in pages of 4, 8 or 16 bits. docs/cache.md describes it.
 
     A sequence's first token and at least its newest 64 stay exact. The lengths live on the device, so one
     captured CUDA graph serves every step. On the CPU, it runs the model of the kernels.
     """
+
+    _pages: Pages
+    _memory: Tensor
+    _format: tuple[int, ...]
 
     def __init__(
         self,
@@ -86,10 +95,7 @@ class KVCache:
             total_tokens=_pool(total_tokens),
             pages=0,
         )
-        self._hold(Pages(format, where))
-
-    def _hold(self, pages: Pages) -> None:
-        self._pages, self._memory, self._format = pages, pages.memory, tuple(pages.format)
+        vars(self).update(_attributes(Pages(format, where)))
 
     # ---- What it holds ----
 
@@ -229,7 +235,7 @@ class KVCache:
                 pages.change(lib.vea_kv_crop, pad(pages.lengths()[:count], (0, format.batch - count)))
                 pages = pages.converted(format._replace(batch=count))
         other = object.__new__(KVCache)
-        other._hold(pages)
+        vars(other).update(_attributes(pages))
         return other
 
     def __deepcopy__(self, _: Any) -> "KVCache":
