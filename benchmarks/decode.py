@@ -107,9 +107,10 @@ def prepare_baseline(q: Tensor, k: Tensor, v: Tensor) -> peers.Prepared:
 
 def copy_bandwidth(device: str) -> float:
     """In bytes a microsecond, counting both those read and those written."""
-    source = torch.empty(2**30 if device == "cuda" else 2**16, dtype=torch.uint8, device=device).random_()
-    target = torch.empty_like(source)
-    return 2 * source.numel() / timed(lambda: target.copy_(source), device == "cuda").microseconds(0.05)
+    source = torch.randn(2**28 if device == "cuda" else 2**14, device=device)
+    # A graph would give copy_ to an engine that is slower than the memory.
+    copy = partial(torch.neg, source, out=torch.empty_like(source))
+    return 2 * source.nbytes / timed(copy, device == "cuda").microseconds(0.05)
 
 
 def race(shape: Shape, args: argparse.Namespace, bandwidth: float) -> dict[str, float]:
