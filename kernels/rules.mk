@@ -3,21 +3,25 @@
 
 HOPPER_ONLY := kernels/sm90/% kernels/guard/% kernels/quantize/fused.cu kernels/quantize/sample.cu
 # These have no instruction newer than sm_80's, and the driver compiles their PTX for later GPUs.
-ANY_GPU := kernels/copy.cu kernels/exact.cu kernels/recipe/% kernels/decode/%
+ANY_GPU := kernels/copy.cu kernels/exact.cu kernels/recipe/%
 # The recipes share their rounding code with C, so nothing in it may be fused.
 UNFUSED := kernels/recipe/%
 
 NVCC_FLAGS := -fatbin -std=c++17 -O3 -lineinfo -Werror all-warnings -Xptxas -v -Xfatbin -compress-all
 COMMA := ,
-WITH_PTX := -gencode=arch=compute_80,code=[sm_80,compute_80]
-native = $(foreach gpu,$(filter $(1),$(GPUS)),-gencode=arch=compute_$(gpu),code=sm_$(gpu))
-# One PTX serves both kinds of Blackwell, which saves a run of the compiler's front end.
-BLACKWELL := $(subst $() ,$(COMMA),$(addprefix sm_,$(filter 100 120,$(GPUS))))
+code = $(addprefix sm_,$(filter $(1),$(GPUS)))
+PORTABLE := $(if $(filter-out 90a,$(GPUS)),sm_80 compute_80)
+# $(1): the PTX. $(2): the code to make of it. The front end runs once for each PTX, and takes as long as ptxas.
+from = $(if $(strip $(2)),-gencode=arch=compute_$(1)$(COMMA)code=[$(subst $() ,$(COMMA),$(strip $(2)))])
+own = $(if $(filter $(1),$(GPUS)),-gencode=arch=compute_$(1)$(COMMA)code=sm_$(1))
 
-# $(1) is a source in these two.
-targets = $(strip $(if $(filter $(HOPPER_ONLY),$(1)),$(call native,90a),\
-	$(if $(filter $(ANY_GPU),$(1)),$(if $(filter-out 90a,$(GPUS)),$(WITH_PTX)) $(call native,90a),\
-	$(call native,89 90a) $(BLACKWELL:%=-gencode=arch=compute_100$(COMMA)code=[%]))))
+# $(1) is a source in these two. GPUs share a PTX wherever __CUDA_ARCH__ does not tell them apart.
+targets = $(strip $(if $(filter $(HOPPER_ONLY),$(1)),$(call own,90a),\
+	$(if $(filter $(ANY_GPU),$(1)),$(call from,80,$(PORTABLE) $(call code,90a)),\
+	$(if $(filter kernels/decode/%,$(1)),$(call from,80,$(PORTABLE)) $(call own,90a),\
+	$(if $(filter %/reference.cu,$(1)),$(call from,89,$(call code,89 90a 100 120)),\
+	$(if $(filter %/pipelined.cu,$(1)),$(call own,89) $(call own,90a) $(call from,100,$(call code,100 120)),\
+	$(call own,89) $(call from,90,$(call code,90a 100 120))))))))
 command = $(CUDA)/bin/nvcc $(NVCC_FLAGS) $(call targets,$(1)) $(if $(filter $(UNFUSED),$(1)),--fmad=false) \
 	-I $(ROOT)/kernels $(ROOT)/$(1)
 

@@ -182,10 +182,11 @@ describe("kernels/rules.mk", function()
             while [ "$1" != -o ]; do shift; done; touch "$2"]])
         program.shell(setup,
             { folder = root, env = { RULES = require("vea.base.paths").absolute("kernels/rules.mk") } })
-        local function compiled(gpus, toolkit)
+        local function compiled(gpus, toolkit, kernels)
             local line = [[: >log; make -s -C build -f ../kernels/rules.mk fatbins ROOT=.. CUDA=%s GPUS="%s" \
-                KERNELS="kernels/sm90/new.cu kernels/decode/any.cu" VEA_NVCC_LAUNCHER= && cat log]]
-            return program.shell(line:format(toolkit or "..", gpus), { folder = root }).stdout
+                KERNELS="%s" VEA_NVCC_LAUNCHER= && cat log]]
+            line = line:format(toolkit or "..", gpus, kernels or "kernels/sm90/new.cu kernels/decode/any.cu")
+            return program.shell(line, { folder = root }).stdout
         end
         assert.equal("sm_80 any.cu\n", compiled("89"))
         assert.is_nil(files.read(root .. "/build/kernels/new.c"):find("VEA_EMBED"))
@@ -193,5 +194,10 @@ describe("kernels/rules.mk", function()
         assert.equal("", compiled("89 90a 120"))
         assert.equal("sm_90a any.cu\n", compiled("90a"))
         assert.equal("sm_90a new.cu\nsm_90a any.cu\n", compiled("90a", "../newer"))
+        for _, name in ipairs { "other.cu", "reference.cu", "pipelined.cu", "copy.cu" } do
+            files.write_atomic(root .. "/kernels/" .. name, "")
+            local code = name == "copy.cu" and "sm_80 sm_90a " or "sm_89 sm_90a sm_100 sm_120 "
+            assert.equal(code .. name .. "\n", compiled("80 89 90a 100 120", "..", "kernels/" .. name))
+        end
     end)
 end)
