@@ -1,4 +1,5 @@
 local files = require "vea.base.files"
+local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local program = require "tests.support.program"
 local raises = require "tests.support.raises"
@@ -99,6 +100,106 @@ describe("a resumed sweep", function()
             shell(('"$VEA" s.lua --shard %d/2 --results %d.jsonl'):format(shard, shard))
         end
         assert.matches("in.npz had other contents", shell('"$VEA" merge 0.jsonl 1.jsonl').stderr)
+    end)
+end)
+
+describe("a sweep whose code has changed", function()
+    local SCRIPT = [[
+        local vea, gain = require "vea", 10
+        local results = vea.sweep {
+            axes = { { x = { 1, 2, 3 } } },
+            run = function(point)
+                io.write(point.x)
+                assert(point.x ~= 2, "a bug")
+                return { y = gain * point.x + (point.x == 3 and require "offset" or 0) }
+            end,
+        }
+        io.write(":", results:column("y")[1])]]
+    local folder
+    local function run(words, settings)
+        settings = options.merge({ folder = folder, env = { LUA_PATH = "./?.lua" } }, settings or {})
+        return program.run(words, settings)
+    end
+    local function resume(...)
+        return run { "s.lua", "--results", "r.jsonl", ... }
+    end
+    local function edit(old, new, name)
+        local path = folder .. "/" .. (name or "s.lua")
+        local text, count = files.read(path):gsub(old, new)
+        assert.equal(1, count)
+        files.write_atomic(path, text)
+    end
+    local function stored(name)
+        return vea.load_results(folder .. "/" .. name):filter({ x = { 1, 3 } }):column("y")
+    end
+    before_each(function()
+        folder = scratch.folder()
+        files.write_atomic(folder .. "/s.lua", SCRIPT)
+        files.write_atomic(folder .. "/offset.lua", "return 5")
+        assert.equal("123:10", resume().stdout)
+    end)
+
+    it("runs every point again, and keeps each set of old rows", function()
+        edit("10", "20")
+        local result = resume()
+        assert.equal("123:20", result.stdout)
+        assert.matches("the script has changed.* r.jsonl.old1: .* %-%-keep%-rows", result.stderr)
+        assert.equal("2:20", resume().stdout)
+        edit("5", "6", "offset.lua") -- which only a finished point has loaded
+        assert.matches("offset.lua has changed", resume().stderr)
+        edit('version":"[^"]*', 'version":"0.0.1', "r.jsonl")
+        assert.equal("123:20", resume().stdout)
+        assert.same({ { 10, 35 }, { 20, 65 } }, { stored("r.jsonl.old1"), stored("r.jsonl.old2") })
+        assert.same({ 20, 66 }, stored("r.jsonl"))
+    end)
+
+    it("runs only the failed points of a fixed script with --keep-rows, and then needs no flag", function()
+        edit("~= 2", "~= 0")
+        assert.equal("2:10", resume("--keep-rows").stdout)
+        assert.equal(":10", resume().stdout)
+        assert.is_false(paths.exists(folder .. "/r.jsonl.old1"))
+        edit("5", "6", "offset.lua")
+        assert.equal("123:10", resume().stdout)
+    end)
+
+    it("keeps its rows after an edit of its axes, or of what follows it", function()
+        edit("1, 2, 3", "1, 2, 3, 4")
+        edit('":"', '"="')
+        assert.equal("24=10", resume().stdout)
+    end)
+
+    it("does not count a file that it is told to ignore", function()
+        edit("run =", 'ignore = { "offset.lua" }, run =')
+        os.remove(folder .. "/r.jsonl")
+        resume()
+        edit("5", "6", "offset.lua")
+        assert.equal("2:10", resume().stdout)
+    end)
+
+    it("goes by dates where an earlier vea recorded no code", function()
+        edit('"code":%b{},', "", "r.jsonl")
+        assert.equal("2:10", resume().stdout)
+        edit('"code":%b{},', "", "r.jsonl")
+        assert(require("lfs").touch(folder .. "/r.jsonl", 1e9))
+        assert.equal("123:10", resume().stdout)
+    end)
+
+    it("is not merged with a part from the old code", function()
+        edit("10", "20")
+        run { "s.lua", "--results", "part.jsonl", "--shard", "0/3" }
+        local result = run { "merge", "r.jsonl", "part.jsonl" }
+        assert.matches("the script differs between part.jsonl and the files before it", result.stderr)
+    end)
+
+    it("is noticed in -e and at the prompt too", function()
+        local sweep = 'r = vea.sweep { axes = { x = { 1 } }, results = "e.jsonl", '
+            .. "run = function() io.write(gain) return { y = gain } end }\n"
+        local printed = ""
+        for _, gain in ipairs { 1, 1, 2 } do
+            printed = printed .. run({ "-e", ("gain = %d %s"):format(gain, sweep) }).stdout
+        end
+        local typed = "gain = 3\n" .. sweep .. sweep .. "gain = 4\n" .. sweep
+        assert.same({ "12", "34" }, { printed, run({}, { input = typed }).stdout })
     end)
 end)
 

@@ -63,6 +63,7 @@ function groups.sweep(parser)
     parser
         :option("--results", "Add each row to this JSON Lines file as it comes, and resume from it.")
         :argname("FILE")
+    parser:flag("--keep-rows", "Resume even though the code has changed: the finished rows are still right.")
     parser
         :option("--shard", "Run only part I of N, counting from 0. Default: as a Slurm job array says.")
         :argname("I/N")
@@ -86,7 +87,7 @@ end
 
 --- An argparse parser whose errors exit with status 2. `common` names groups of flags to add:
 --- "input" (--input, --causal, --layout, --names, --only; see `problems`), "device" (--device), and
---- "sweep" (--csv, --json, --plot, see `save`; --results and --shard, which vea.sweep reads itself).
+--- "sweep" (--csv, --json, --plot, see `save`; --results, --keep-rows and --shard, which vea.sweep reads).
 ---@param description string
 ---@param common? string[]
 ---@param name? string what follows `vea` in the usage line; by default the script

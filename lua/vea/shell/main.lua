@@ -3,6 +3,7 @@
 local chunks = require "vea.shell.chunks"
 local errors = require "vea.base.errors"
 local failure = require "vea.shell.failure"
+local invocation = require "vea.base.invocation"
 local paths = require "vea.base.paths"
 
 local M = {}
@@ -126,6 +127,7 @@ local function dispatch(args)
     local repl = (flags.interactive or not script and not flags.strings[1]) and require "vea.shell.repl"
         or nil
     local function run(source, name, arguments)
+        invocation.note_chunk(name, source)
         local chunk, problem = chunks.statements(source, name, repl ~= nil)
         if not chunk then
             error(problem, 0)

@@ -5,6 +5,7 @@ local failure = require "vea.shell.failure"
 local files = require "vea.base.files"
 local help = require "vea.shell.help"
 local interrupt = require "vea.base.interrupt"
+local invocation = require "vea.base.invocation"
 local pretty = require "vea.base.pretty"
 local terminal = require "vea.base.terminal"
 
@@ -95,6 +96,7 @@ local function loop(read)
             chunk, problem, unfinished = chunks.input(table.concat(lines, "\n", first_line), first_line)
         end
         if chunk then
+            invocation.note_chunk("the prompt", table.concat(lines, "\n", first_line))
             local ok, message = interrupt.protect(function()
                 print_values(chunk())
             end, failure.explain)

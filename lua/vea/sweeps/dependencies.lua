@@ -1,21 +1,17 @@
 --- What a sweep's rows depend on besides its axes: the script's flags, and the files that it reads.
 
-local ffi = require "ffi"
+local checksums = require "vea.sweeps.checksums"
 local files = require "vea.base.files"
 local invocation = require "vea.base.invocation"
-local lfs = require "lfs"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local grids = require "vea.sweeps.grid"
 
-ffi.cdef "unsigned long crc32(unsigned long crc, const char *bytes, unsigned int count);" -- zlib's
-
 local M = {}
 
-local CHUNK_BYTES = 2 ^ 20
-
 --- These say where the rows go or are computed, and not what they hold.
-local NEUTRAL_FLAGS = { results = true, shard = true, csv = true, json = true, plot = true, device = true }
+local NEUTRAL_FLAGS =
+    { results = true, keep_rows = true, shard = true, csv = true, json = true, plot = true, device = true }
 local OUTPUT_EXTENSIONS = { csv = true, json = true, jsonl = true, png = true, svg = true, html = true }
 
 --- Whether a word of the command line seems to name a file that the script writes. A JSON file that vea did
@@ -38,7 +34,7 @@ local function plain_arguments(ignored)
         if flag and (NEUTRAL_FLAGS[flag] or ignored["--" .. flag]) then
             local takes_next = has_value == "" and not tostring(words[index + 1]):find("^%-%-")
             index = index + (takes_next and 1 or 0)
-        elseif not ignored[word] then
+        elseif not ignored[word] and word ~= "--keep-rows" then
             kept[#kept + 1] = word
         end
         index = index + 1
@@ -81,22 +77,6 @@ function M.flags(ignored)
     return settings
 end
 
---- A file's size and CRC-32; nil if it is no file that can be read.
----@param path string
----@return string?
-local function checksum(path)
-    local file = lfs.attributes(path, "mode") == "file" and io.open(path, "rb")
-    if not file then
-        return nil
-    end
-    local size, crc = 0, 0ULL
-    for chunk in file:lines(CHUNK_BYTES) do
-        size, crc = size + #chunk, ffi.C.crc32(crc, chunk, #chunk)
-    end
-    file:close()
-    return ("%d:%08x"):format(size, crc)
-end
-
 --- Fills `grid.inputs` with the files that the command line names and that vea has read. Gives a function
 --- that adds those read since, and says if there were any.
 ---@param grid vea.Grid
@@ -108,7 +88,7 @@ function M.watch(grid, ignored)
         if known[absolute] or ignored[path] then
             return false
         end
-        known[absolute], inputs[path] = true, checksum(absolute)
+        known[absolute], inputs[path] = true, checksums.of_file(absolute)
         return inputs[path] ~= nil
     end
     local function catch_up()
@@ -137,28 +117,6 @@ function M.watch(grid, ignored)
     return catch_up
 end
 
----@param inputs table<string, string>
----@return table<string, boolean>
-local function checksums_of(inputs)
-    local set = {}
-    for _, sum in pairs(inputs) do
-        set[sum] = true
-    end
-    return set
-end
-
---- For results with no checksums, the files' dates are all there is to go by.
----@param grid vea.Grid
----@param path string
----@return string?
-local function newer_input(grid, path)
-    for _, input in ipairs(options.names(grid.read)) do
-        if (lfs.attributes(input, "modification") or 0) > lfs.attributes(path, "modification") then
-            return ("its input %s is newer than it"):format(input)
-        end
-    end
-end
-
 --- How the files have changed since the rows in `path` were made; nil if they have not. Then the grid also
 --- takes over the inputs that only those rows' points have read.
 ---@param earlier vea.Grid
@@ -167,12 +125,13 @@ end
 ---@return string?
 function M.change(earlier, grid, path)
     if not earlier.inputs then
-        return newer_input(grid, path)
+        local newer = checksums.newer_file(options.names(grid.read), path)
+        return newer and ("its input %s is newer than it"):format(newer)
     end
-    local before, now, unread = checksums_of(earlier.inputs), checksums_of(grid.inputs), {}
+    local before, now, unread = checksums.set_of(earlier.inputs), checksums.set_of(grid.inputs), {}
     for _, input in ipairs(options.names(earlier.inputs)) do
         local sum = earlier.inputs[input]
-        if not now[sum] and checksum(input) ~= sum then
+        if not now[sum] and checksums.of_file(input) ~= sum then
             return ("its input %s has changed or is gone"):format(input)
         end
         unread[input] = not now[sum] and sum or nil

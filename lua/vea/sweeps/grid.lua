@@ -13,6 +13,7 @@ local text = require "vea.base.text"
 ---@field settings? table<string, vea.Scalar> what else the results depend on
 ---@field inputs? table<string, string> the checksum of each file that they depend on, if that was recorded
 ---@field read? table<string, string> those of them that vea read before the sweep started
+---@field code? table<string, string> the same for the code that made them
 ---@field columns? string[] the measurements that come first
 ---@field journal? string the file that a running or finished sweep wrote its rows to
 

@@ -1,5 +1,6 @@
 --- The file that a sweep adds each row to, and resumes from.
 
+local code = require "vea.sweeps.code"
 local dependencies = require "vea.sweeps.dependencies"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
@@ -8,11 +9,13 @@ local lock = require "vea.sweeps.lock"
 local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local grids = require "vea.sweeps.grid"
+local printable = require("vea.base.text").printable
 local stored = require "vea.sweeps.stored"
 
 ---@class vea.Journal
 ---@field rows table<string, vea.Row> by key: what earlier runs finished, and what this one has added
 ---@field grid vea.Grid
+---@field keeps_rows boolean whether or not the code has changed
 ---@field path string
 ---@field file? file* holds the lock
 ---@field inode? integer
@@ -22,12 +25,36 @@ Journal.__index = Journal
 
 local M = {}
 
---- The finished rows in the file. Failed points are left out, so that they run again.
+--- The first of the paths for the numbers from 1 at which there is no file.
+---@param path_for fun(number: integer): string
+---@return string
+local function free_path(path_for)
+    local number = 1
+    while paths.exists(path_for(number)) do
+        number = number + 1
+    end
+    return path_for(number)
+end
+
+--- Keeps a copy of rows that will be made again. Its name ends otherwise, so that `*.jsonl` leaves it out.
 ---@param path string
----@param grid vea.Grid
+---@param text string
+---@param changed string
+local function set_aside(path, text, changed)
+    local copy = free_path(function(number)
+        return path .. ".old" .. number
+    end)
+    files.write_atomic(copy, text, "sweep")
+    local message = "%s has changed since %s was written, so every point runs again. The old rows are in %s: "
+        .. "if they are still right, move that back and give --keep-rows"
+    errors.notice(message, printable(changed), path, copy)
+end
+
+--- The finished rows in the file, unless other code made them. Failed points are left out, and so run again.
+---@param path string
 ---@return table<string, vea.Row>
-local function recover(path, grid)
-    local text, finished = stored.read(path), {}
+function Journal:recover(path)
+    local grid, text, finished = self.grid, stored.read(path), {}
     if text == "" then
         return finished
     end
@@ -41,6 +68,11 @@ local function recover(path, grid)
     difference = difference or dependencies.change(earlier, grid, path)
     if difference then
         errors.raise("%s holds another sweep: %s. Remove it, or choose another file", path, difference)
+    end
+    local changed = code.change(earlier, grid, path)
+    if changed and next(finished) and not self.keeps_rows then
+        set_aside(path, text, changed)
+        return {}
     end
     return finished
 end
@@ -61,7 +93,7 @@ end
 function Journal:take(path)
     self:close()
     lock.open(path):close()
-    self.rows = options.merge(recover(path, self.grid), self.rows)
+    self.rows = options.merge(self:recover(path), self.rows)
     files.declare_output(path, "sweep", "--results")
     self:write(path)
 end
@@ -79,11 +111,9 @@ function Journal:restore()
     if pcall(self.take, self, path) then
         return errors.notice("%s changed under the sweep, which has written its rows there again", path)
     end
-    local number = 1
-    while paths.exists(paths.labelled(path, "kept" .. number)) do
-        number = number + 1
-    end
-    self:take(paths.labelled(path, "kept" .. number))
+    self:take(free_path(function(number)
+        return paths.labelled(path, "kept" .. number)
+    end))
     errors.notice("something else took the place of %s, so the sweep's rows are in %s", path, self.path)
 end
 
@@ -120,9 +150,10 @@ end
 --- Opens or starts the file. Its sweep must be this one, though the axes may have gained values.
 ---@param path string
 ---@param grid vea.Grid
+---@param keeps_rows boolean
 ---@return vea.Journal
-function M.open(path, grid)
-    local journal = setmetatable({ grid = grid, rows = {} }, Journal)
+function M.open(path, grid, keeps_rows)
+    local journal = setmetatable({ grid = grid, rows = {}, keeps_rows = keeps_rows }, Journal)
     journal:take(path)
     return journal
 end

@@ -1,5 +1,6 @@
 --- Joins the parts of a sweep.
 
+local code = require "vea.sweeps.code"
 local errors = require "vea.base.errors"
 local files = require "vea.base.files"
 local options = require "vea.base.options"
@@ -40,6 +41,13 @@ local function read_parts(paths)
             if difference then
                 errors.raise("%s is from another sweep than the files before it: %s", path, difference)
             end
+            local changed = code.difference(part, grid)
+            if changed then
+                local message = "%s differs between %s and the files before it. Run the older parts again, "
+                    .. "with --keep-rows if their rows are still right"
+                errors.raise(message, text.printable(changed), path)
+            end
+            grid.code = part.code and options.merge(part.code, grid.code or {}) or grid.code
             grid.inputs = part.inputs and options.merge(part.inputs, grid.inputs or {}) or grid.inputs
             for _, point in ipairs(part.points) do
                 local key = grids.key(part.axes, point)

@@ -33,6 +33,7 @@ local function header_of(grid)
         columns = grid.columns or {},
         settings = json.object(options.merge(grid.settings or {})),
         inputs = grid.inputs and json.object(options.merge(grid.inputs)),
+        code = grid.code and json.object(options.merge(grid.code)),
         points = points,
     }
 end
@@ -126,6 +127,7 @@ local function decode_header(header, path)
         and all(header.columns, "number", is_string)
         and all(header.settings, "string", is_scalar)
         and all(header.inputs or {}, "string", is_string)
+        and all(header.code or {}, "string", is_string)
         and all(header.points, "number", function(point)
             return all(point, "number", is_scalar) and #point == #header.axes
         end)
@@ -133,7 +135,7 @@ local function decode_header(header, path)
         errors.raise("%s is damaged: its header does not describe a sweep", path)
     end
     local grid = { axes = header.axes, columns = header.columns, settings = header.settings, points = {} }
-    grid.inputs = header.inputs
+    grid.inputs, grid.code = header.inputs, header.code
     for index, values in ipairs(header.points) do
         grid.points[index] = {}
         for position, axis in ipairs(grid.axes) do

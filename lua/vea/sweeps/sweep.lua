@@ -1,5 +1,6 @@
 --- Runs a function over every point of named axes.
 
+local code = require "vea.sweeps.code"
 local dependencies = require "vea.sweeps.dependencies"
 local errors = require "vea.base.errors"
 local interrupt = require "vea.base.interrupt"
@@ -22,6 +23,7 @@ local SCHEMA = {
     settings = { type = "table" },
     ignore = { type = "table" },
     results = { type = "string", one_of = { false } },
+    keep_rows = { type = "boolean" },
     shard = { type = "string", one_of = { false } },
 }
 local DEEPEST = 4
@@ -110,6 +112,18 @@ local function measure(point, run, truth)
     return ok and outcome or options.merge(point, { failure = tostring(outcome) })
 end
 
+--- Records the data and the code in the grid. Gives a function that adds more, and says if there was any.
+---@param grid vea.Grid
+---@param ignored table<string, boolean>
+---@return fun(): boolean
+local function watch_sources(grid, ignored)
+    local add_inputs, add_code = dependencies.watch(grid, ignored), code.watch(grid, ignored)
+    return function()
+        local has_new_inputs = add_inputs()
+        return add_code() or has_new_inputs
+    end
+end
+
 ---@param grid vea.Grid
 ---@param shard vea.Shard
 ---@param run function
@@ -156,6 +170,8 @@ end
 --- `shard`: "I/N", to run only part I (from 0) of N. These two default to the script's --results and --shard,
 ---   and the shard then to a Slurm job array's; false turns that off.
 --- Resuming and merging refuse rows that were made with other flags, or from files with other contents.
+--- If the code has changed, a resumed sweep runs every point again. `keep_rows`, by default --keep-rows, says
+---   that the finished rows are still right.
 --- `settings`: whatever else the rows depend on, by name. `ignore`: flags and files that they do not.
 --- `columns`: the measurements to put first.
 --- Values are numbers, strings or booleans. An inner table of measurements becomes columns such as
@@ -182,8 +198,9 @@ function M.sweep(given)
     local path = settings.results == nil and results_path_from_flag() or settings.results
     -- A checksum reads all of a file, so it is taken only for rows that may be resumed or merged.
     local is_kept = path or shard.count > 1 or invocation.flag("json")
-    local watch = is_kept and dependencies.watch(grid, ignored) or nil
-    local journal = path and journals.open(path, grid) or nil
+    local watch = is_kept and watch_sources(grid, ignored) or nil
+    local keeps_rows = settings.keep_rows or settings.keep_rows == nil and invocation.has_flag("keep-rows")
+    local journal = path and journals.open(path, grid, keeps_rows) or nil
     local found = results.new(grid, run_points(grid, shard, settings.run, journal, watch))
     local failures = found:failures()
     if failures[1] then
