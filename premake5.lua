@@ -110,6 +110,11 @@ linkoptions {
     "-Wl,-Bdynamic -lm -ldl -lrt -pthread",
 }
 
+if _OPTIONS.sanitize then
+    -- Or each of the specs' thousands of processes relocates UBSan's tables, and scans two runtimes.
+    linkoptions { "-no-pie -static-libasan -static-libubsan" }
+end
+
 new_project("library", "SharedLib", {})
 targetname "vea"
 link_whole(library_archives)

@@ -14,16 +14,22 @@
 #define VEA_UNROLLED _Pragma("GCC unroll 16")
 #endif
 
-VEA_SHARED uint64_t vea_f64_bits(double value) {
+/* Not memcpy: ASan would keep both sides in memory, and mark them at each use. */
+typedef union vea_f64_word {
+    double value;
     uint64_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
+} vea_f64_word;
+
+VEA_SHARED uint64_t vea_f64_bits(double value) {
+    vea_f64_word word;
+    word.value = value;
+    return word.bits;
 }
 
 VEA_SHARED double vea_f64_from_bits(uint64_t bits) {
-    double value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    vea_f64_word word;
+    word.bits = bits;
+    return word.value;
 }
 
 /* These two give `bound` for a NaN. */

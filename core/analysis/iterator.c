@@ -194,19 +194,14 @@ void vea_iterator_score(vea_iterator *iterator) {
 }
 
 VEA_ALWAYS_INLINE void weigh_body(vea_iterator_subtile *restrict subtile, int32_t keys) {
-    vea_subtile_line *restrict scores = subtile->scores;
-#pragma omp simd
-    for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
+    VEA_EACH_LANE {
         const double top =
             subtile->tile_top[lane] > subtile->top[lane] ? subtile->tile_top[lane] : subtile->top[lane];
         subtile->rescale[lane] = vea_exact_exp(subtile->top[lane] - top);
         subtile->top[lane] = top;
     }
-    for (int32_t key = 0; key < keys; key++) {
-#pragma omp simd
-        for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++)
-            scores[key][lane] = vea_exact_exp(scores[key][lane] - subtile->top[lane]);
-    }
+    for (int32_t key = 0; key < keys; key++)
+        vea_line_exp(subtile->scores[key], subtile->top);
 }
 
 VEA_ON_EVERY_PATH(weigh, weigh_body, (vea_iterator_subtile * subtile, int32_t keys), (subtile, keys))

@@ -63,6 +63,11 @@ VECTOR_INLINE ints repeat_word(const void *from) {
     return (ints)INTRINSIC(set1_epi32)(word);
 }
 
+/* Integers are added and multiplied as `words`, since UBSan takes a signed vector apart lane by lane. */
+VECTOR_INLINE ints plus(ints a, int32_t b) {
+    return (ints)((words)a + (uint32_t)b);
+}
+
 VECTOR_INLINE floats fma_floats(floats a, floats b, floats c) {
     return INTRINSIC(fmadd_ps)(a, b, c);
 }

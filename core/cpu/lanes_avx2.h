@@ -47,7 +47,7 @@ VECTOR_INLINE floats narrow_doubles(doubles low, doubles high) {
 
 /* Each lane of `a` and `b` holds two signed 16-bit integers. */
 VECTOR_INLINE ints add_dot_16(ints sum, ints a, ints b) {
-    return sum + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    return (ints)((words)sum + (words)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 }
 
 /* Dot products of 8-bit integers. Each lane holds 4 bytes of operands, and those of `keys` are biased. */

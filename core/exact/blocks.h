@@ -38,19 +38,8 @@ void vea_subtile_multiply(const vea_subtile_product *product);
 void vea_subtile_multiply_avx2(const vea_subtile_product *product);
 void vea_subtile_multiply_avx512(const vea_subtile_product *product);
 
-/* line = vea_exact_exp(line - top). Each step waits for the last, so the lanes take them side by side. */
 VEA_ALWAYS_INLINE void vea_line_exp(double *restrict line, const double *restrict top) {
-    vea_subtile_line shifted, rest, series;
-    VEA_EACH_LANE {
-        shifted[lane] = vea_exp_shifted(line[lane] - top[lane]);
-        rest[lane] = vea_exp_rest(line[lane] - top[lane], shifted[lane]);
-        series[lane] = vea_exp_coefficient(VEA_EXP_DEGREE);
-    }
-    VEA_UNROLLED
-    for (int32_t power = VEA_EXP_DEGREE - 1; power >= 0; power--) {
-        VEA_EACH_LANE series[lane] = fma(series[lane], rest[lane], vea_exp_coefficient(power));
-    }
-    VEA_EACH_LANE line[lane] = vea_exp_result(line[lane] - top[lane], shifted[lane], series[lane]);
+    VEA_EACH_LANE line[lane] = vea_exact_exp(line[lane] - top[lane]);
 }
 
 /* Turns dot products into logits, and raises `top` to them. `biases` are those of vea_mask_tile, or NULL in a

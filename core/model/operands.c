@@ -29,13 +29,21 @@ static void copy_rows(void *to, const vea_q_tile *q_tile, const vea_tensor *tens
     }
 }
 
-/* Four perfect shuffles transpose 16 by 16 bytes, and compilers vectorise them. */
-static void transpose(uint8_t square[RUN * RUN]) {
+typedef uint8_t run_bytes __attribute__((vector_size(RUN)));
+
+/* Eight bytes of each, by turns. */
+#define PAIRS(a, b, i) \
+    (a)[i], (b)[i], (a)[(i) + 1], (b)[(i) + 1], (a)[(i) + 2], (b)[(i) + 2], (a)[(i) + 3], (b)[(i) + 3]
+#define INTERLEAVED(a, b, first) ((run_bytes){PAIRS(a, b, first), PAIRS(a, b, (first) + 4)})
+
+/* Four perfect shuffles transpose 16 by 16 bytes. */
+static void transpose(run_bytes square[RUN]) {
     for (int32_t round = 0; round < 4; round++) {
-        uint8_t shuffled[RUN * RUN];
-        for (int32_t i = 0; i < RUN * RUN / 2; i++) {
-            shuffled[2 * i] = square[i];
-            shuffled[2 * i + 1] = square[i + RUN * RUN / 2];
+        run_bytes shuffled[RUN];
+        for (int64_t i = 0; i < RUN / 2; i++) {
+            const run_bytes a = square[i], b = square[i + RUN / 2];
+            shuffled[2 * i] = INTERLEAVED(a, b, 0);
+            shuffled[2 * i + 1] = INTERLEAVED(a, b, RUN / 2);
         }
         memcpy(square, shuffled, sizeof shuffled);
     }
@@ -44,15 +52,16 @@ static void transpose(uint8_t square[RUN * RUN]) {
 static void pack_run(vea_q_tile *q_tile, const vea_tensor *v, int32_t kv_head, int32_t first_key,
                      int32_t run) {
     const int32_t padded = q_tile->launch->padded_v_dim, keys = vea_clamp(q_tile->real_keys - run, 0, RUN);
-    uint8_t rows[RUN * VEA_MAX_CHANNELS], square[RUN * RUN];
+    uint8_t rows[RUN * VEA_MAX_CHANNELS];
+    run_bytes square[RUN];
     copy_rows(rows, q_tile, v, kv_head, first_key + run, keys, padded);
     memset(rows + keys * padded, 0, (RUN - keys) * padded);
     for (int32_t first = 0; first < q_tile->launch->v_dim; first += RUN) {
         for (int32_t key = 0; key < RUN; key++)
-            memcpy(square + vea_packed_position(key) * RUN, rows + key * padded + first, RUN);
+            memcpy(&square[vea_packed_position(key)], rows + key * padded + first, RUN);
         transpose(square);
         for (int32_t channel = 0; channel < RUN; channel++)
-            memcpy(&q_tile->v[first + channel][run], square + channel * RUN, RUN);
+            memcpy(&q_tile->v[first + channel][run], &square[channel], RUN);
     }
 }
 

@@ -10,16 +10,18 @@
 
 enum { VEA_F32_MAGNITUDE = 0x7fffffff, VEA_F32_INFINITY = 0x7f800000, VEA_F32_NAN = 0x7fc00000 };
 
-VEA_SCALAR uint32_t vea_f32_bits(float value) {
+/* Not memcpy: ASan would keep both sides in memory, and mark them at each use. */
+typedef union vea_f32_word {
+    float value;
     uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
+} vea_f32_word;
+
+VEA_SCALAR uint32_t vea_f32_bits(float value) {
+    return (vea_f32_word){.value = value}.bits;
 }
 
 VEA_SCALAR float vea_f32_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    return (vea_f32_word){.bits = bits}.value;
 }
 
 /* A format with a narrower exponent than FP32's. Codes are without their sign. */

@@ -15,7 +15,7 @@ enum { EXPONENT_BIAS = 48 };
 
 VECTOR_INLINE ints exponent_bytes(floats x, int32_t least_exponent) {
     const ints field = (ints)x >> 23 & 0xff, zero = {0};
-    return max_ints(field + (EXPONENT_BIAS - 127), zero + (EXPONENT_BIAS + least_exponent)) & (field != 0);
+    return plus(max_ints(plus(field, -127), plus(zero, least_exponent)), EXPONENT_BIAS) & (field != 0);
 }
 
 /* Decodes 32 keys of one channel of V, as floats or as doubles. */

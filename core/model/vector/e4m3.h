@@ -7,8 +7,8 @@
 /* Magnitudes in units of 2^-9. NaN comes out above the largest. */
 VECTOR_INLINE ints e4m3_units(ints codes) {
     const ints magnitude = codes & 0x7f, zero = {0};
-    const ints shift = max_ints((magnitude >> 3) - 1, zero);
-    return (magnitude - (shift << 3)) << shift;
+    const ints shift = max_ints(plus(magnitude >> 3, -1), zero);
+    return (ints)(((words)magnitude - ((words)shift << 3)) << shift);
 }
 
 VECTOR_INLINE floats e4m3_values(ints codes) {

@@ -20,16 +20,18 @@ static void arrange_ex2(vea_workspace *workspace) {
 VECTOR_INLINE ints ex2_fixed_point(floats x) {
     const floats clamped = min_floats(max_floats(x, all_floats(-200)), all_floats(200));
     const ints fixed = __builtin_convertvector(clamped * 0x1p23F, ints);
-    return fixed + ((fixed >> 31) & ((fixed & 0x7fffff) != 0));
+    return (ints)((words)fixed + (words)((fixed >> 31) & ((fixed & 0x7fffff) != 0)));
 }
 
-VECTOR_INLINE floats ex2_interpolate(const vea_workspace *workspace, floats x, ints fixed, ints square) {
-    const ints piece = fixed >> 17 & 63, offset = fixed & 0x1ffff, exponent = fixed >> 23;
+VECTOR_INLINE floats ex2_interpolate(const vea_workspace *workspace, floats x, ints fixed, words square) {
+    const ints piece = fixed >> 17 & 63, exponent = fixed >> 23;
     const ints slopes = look_up_64(workspace->ex2_slopes, piece);
-    const ints fraction =
-        look_up_64(workspace->ex2_fraction, piece) + (slopes >> 16) * offset + (slopes & 0xffff) * square;
-    const ints significand = look_up_64(workspace->ex2_whole, piece) + offset + (fraction >> 15);
-    const words bits = (words)significand + ((words)(exponent + 126) << 23);
+    const words offset = (words)fixed & 0x1ffff;
+    const ints fraction = (ints)((words)look_up_64(workspace->ex2_fraction, piece) +
+                                 (words)(slopes >> 16) * offset + (words)(slopes & 0xffff) * square);
+    const words significand =
+        (words)look_up_64(workspace->ex2_whole, piece) + offset + (words)(fraction >> 15);
+    const words bits = significand + ((words)plus(exponent, 126) << 23);
     const floats result = (floats)((ints)bits & (exponent >= -126));
     /* From 128 up, x * infinity is the infinity or NaN that is wanted. */
     return choose_floats(x < 128.0F, result, x * INFINITY);
@@ -44,8 +46,8 @@ VECTOR_INLINE void ex2_pair(const vea_workspace *workspace, floats *x) {
     UNROLLED
     for (int32_t bit = 1; bit < 16; bit++)
         squares += high_products_16(offsets, offsets & 0x10001U << bit);
-    x[0] = ex2_interpolate(workspace, x[0], first, (ints)(squares >> 1 & 0x7fff));
-    x[1] = ex2_interpolate(workspace, x[1], second, (ints)(squares >> 17));
+    x[0] = ex2_interpolate(workspace, x[0], first, squares >> 1 & 0x7fff);
+    x[1] = ex2_interpolate(workspace, x[1], second, squares >> 17);
 }
 
 #endif

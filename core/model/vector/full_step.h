@@ -5,11 +5,6 @@
 #include "model/full_products.h"
 #include "model/vector/wide_step.h"
 
-/* In unsigned lanes, since UBSan takes a signed sum apart lane by lane. Exponents are far from wrapping. */
-VECTOR_INLINE ints plus(ints a, int32_t b) {
-    return (ints)((words)a + (uint32_t)b);
-}
-
 VECTOR_INLINE words units_of(floats significand, ints exponent, ints top) {
     const ints field = plus((ints)((words)exponent - (words)top), VEA_MMA_KEPT_BITS + 127);
     const floats unit = (floats)((words)max_ints(field, plus((ints){0}, VEA_VANISHING_FIELD)) << 23);

@@ -18,14 +18,14 @@ enum {
 /* Each of these three gives false where the shortcut does not hold. */
 
 VECTOR_INLINE bool arrange_whole_values(vea_whole_values *whole, const uint8_t *codes) {
-    ints all_bits = {0};
+    words all_bits = {0};
     UNROLLED
     for (int32_t position = 0; position < VEA_STEP_KEYS; position += LANES) {
         const ints code = load_bytes_as_ints(codes + position);
-        const ints units = e4m3_units(code), sign = -(code >> 7);
+        const words units = (words)e4m3_units(code), sign = -((words)code >> 7);
         all_bits |= units;
         store_narrow_ints(&whole->values[position],
-                          __builtin_convertvector((units ^ sign) - sign, narrow_ints));
+                          __builtin_convertvector((ints)((units ^ sign) - sign), narrow_ints));
     }
     return !sign_bits((floats)(WHOLE_V_LIMIT - 1 - all_bits));
 }
@@ -33,21 +33,21 @@ VECTOR_INLINE bool arrange_whole_values(vea_whole_values *whole, const uint8_t *
 /* A row's unit is the lowest bit that any of its 32 probabilities has. */
 VECTOR_INLINE bool arrange_whole_probabilities(vea_whole_probabilities *whole, const vea_q_tile *q_tile,
                                                int32_t first_key, int32_t first_row) {
-    ints margins = {0};
+    words margins = {0};
     for (int32_t row = 0; row < WHOLE_VECTORS * LANES; row += LANES) {
-        ints units[VEA_STEP_KEYS], largest = {0}, all_bits = largest + (1 << 18);
+        ints units[VEA_STEP_KEYS], largest = {0}, all_bits = largest | 1 << 18;
         for (int32_t key = 0; key < VEA_STEP_KEYS; key++) {
             units[key] = e4m3_units(load_bytes_as_ints(&q_tile->p[first_key + key][first_row + row]));
             largest = max_ints(largest, units[key]);
             all_bits |= units[key];
         }
-        const floats lowest_bit = __builtin_convertvector(all_bits & -all_bits, floats);
-        const ints shift = ((ints)lowest_bit >> 23) - 127;
+        const floats lowest_bit = __builtin_convertvector(all_bits & (ints)(-(words)all_bits), floats);
+        const ints shift = plus((ints)lowest_bit >> 23, -127);
         for (int32_t key = 0; key < VEA_STEP_KEYS; key += 2)
             store_ints(&whole->pairs[vea_packed_position(key) / 2][row],
                        units[key] >> shift | (ints)((words)(units[key + 1] >> shift) << 16));
         store_floats(&whole->unit[row], lowest_bit * 0x1p-18F);
-        margins |= (WHOLE_P_LIMIT - 1 - (largest >> shift)) | (E4M3_LARGEST_UNITS - largest);
+        margins |= (WHOLE_P_LIMIT - 1 - (words)(largest >> shift)) | (E4M3_LARGEST_UNITS - (words)largest);
     }
     return !sign_bits((floats)margins);
 }

@@ -28,16 +28,18 @@ local function shown_coordinates(size, most, edge)
     return shown
 end
 
----@param element vea.Tensor with no dimensions
----@param dtype string
+---@param matrix vea.Tensor
+---@param row integer
+---@param column integer
 ---@return string
-local function element_text(element, dtype)
+local function element_text(matrix, row, column)
+    local dtype = matrix.dtype
     if dtype == "i64" then -- a Lua number would lose its last digits
         local integer = ffi.new("int64_t[1]")
-        ffi.copy(integer, element:bytes(), 8)
+        ffi.copy(integer, matrix:select(0, row):select(0, column):bytes(), 8)
         return (tostring(integer[0]):gsub("LL$", ""))
     end
-    return (DIGITS[dtype] and "%." .. DIGITS[dtype] .. "g" or "%.0f"):format(element:get())
+    return (DIGITS[dtype] and "%." .. DIGITS[dtype] .. "g" or "%.0f"):format(matrix:get(row, column))
 end
 
 ---@param matrix vea.Tensor
@@ -47,8 +49,7 @@ local function add_matrix(matrix, lines)
     for index, row in ipairs(shown_coordinates(matrix.shape[1], MOST_ROWS, 3)) do
         rows[index] = {}
         for place, column in ipairs(shown_coordinates(matrix.shape[2], MOST_COLUMNS, 3)) do
-            local text = (row == GAP or column == GAP) and "..."
-                or element_text(matrix:select(0, row):select(0, column), matrix.dtype)
+            local text = (row == GAP or column == GAP) and "..." or element_text(matrix, row, column)
             rows[index][place], width = text, math.max(width, #text)
         end
     end
