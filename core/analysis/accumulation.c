@@ -119,7 +119,7 @@ static vea_status measure(const vea_head *head, void *context) {
     vea_tensor *error = context;
     const vea_range rows = head->rows;
     const int64_t shape[] = {rows.to - rows.from, head->sizes.v_dim};
-    VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 2, shape, error));
+    VEA_TRY(vea_tensor_new(VEA_F64, vea_host, 2, shape, error));
     const int64_t tile_keys = head->geometry.tile_keys;
     const int64_t row_bytes = (head->sizes.kv_len / tile_keys + 1) * (tile_keys + 4 * (shape[1] + 5));
     const int32_t step = (int32_t)(CAPTURE_BYTES / row_bytes / VEA_SUBTILE_ROWS + 1) * VEA_SUBTILE_ROWS;

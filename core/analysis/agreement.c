@@ -251,7 +251,7 @@ static double floor_of(const shared_job *job, vea_operand operand, double *row) 
 
 static vea_status find_floors(shared_job *job) {
     vea_tensor row;
-    VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 1, (int64_t[]){job->a->sizes.head_dim}, &row));
+    VEA_TRY(vea_tensor_new(VEA_F64, vea_host, 1, (int64_t[]){job->a->sizes.head_dim}, &row));
     job->q_floor = floor_of(job, VEA_OPERAND_Q, row.data);
     job->k_floor = floor_of(job, VEA_OPERAND_K, row.data);
     vea_tensor_release(&row);

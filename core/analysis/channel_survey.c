@@ -1,9 +1,9 @@
 /* What quantizing does to the live keys of K and V, a sequence at a time. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "analysis/hazard.h"
 #include "analysis/operands.h"
+#include "cpu/sort.h"
 #include "cpu/tasks.h"
 #include "fail.h"
 #include "tensor/argument.h"
@@ -76,11 +76,6 @@ static void survey_k_mean(const shared_job *job, double *scratch) {
     }
 }
 
-static int by_size(const void *a, const void *b) {
-    const double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 /* Distances are from the median of three keys, since one outlier would drag a mean along. */
 static void survey_k_outlier(const shared_job *job, double *scratch) {
     const int32_t channels = job->head->sizes.head_dim;
@@ -96,7 +91,7 @@ static void survey_k_outlier(const shared_job *job, double *scratch) {
         job->distances[i] = distance(row, centre, channels);
         furthest = job->distances[i] > job->distances[furthest] ? i : furthest;
     }
-    qsort(job->distances, job->count, sizeof *job->distances, by_size);
+    vea_sort(job->distances, job->count);
     const double ratio = job->distances[job->count - 1] / job->distances[job->count / 2];
     if (ratio > job->survey->k_ratio) {
         job->survey->k_ratio = ratio;
@@ -195,7 +190,7 @@ static vea_status survey_sequences(shared_job *job) {
 static vea_status survey_head(const vea_head *head, void *context) {
     VEA_TRY(vea_head_check_quantized(head));
     vea_tensor room;
-    VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 2, (int64_t[]){2, head->sizes.kv_len}, &room));
+    VEA_TRY(vea_tensor_new(VEA_F64, vea_host, 2, (int64_t[]){2, head->sizes.kv_len}, &room));
     shared_job *job = context;
     job->head = head;
     job->distances = room.data;

@@ -10,8 +10,6 @@
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 
-static const vea_device host = {VEA_CPU, 0};
-
 /* Where a head lies in its subject's tensors. */
 typedef struct head_place {
     vea_sizes sizes;
@@ -27,7 +25,7 @@ static vea_status take_rows(vea_tensor view, vea_layout layout, int32_t batch, i
                             vea_tensor *part) {
     view = vea_view_slice(vea_view_slice(view, 0, batch, batch + 1), vea_head_axis(layout), head, head + 1);
     if (view.device.kind != VEA_CPU)
-        return vea_tensor_to(&view, view.dtype, host, part);
+        return vea_tensor_to(&view, view.dtype, vea_host, part);
     vea_tensor_retain(&view);
     *part = view;
     return VEA_OK;
@@ -45,7 +43,7 @@ static vea_status take_scales(vea_tensor view, int32_t entries, vea_range wanted
         memcpy(view.stride, (int64_t[]){heads * count * stride, count * stride, stride}, 3 * sizeof stride);
     }
     view = vea_view_slice(vea_view_slice(view, 0, wanted.from, wanted.to), 1, head, head + 1);
-    return vea_tensor_to(&view, view.dtype, host, part);
+    return vea_tensor_to(&view, view.dtype, vea_host, part);
 }
 
 static vea_status take_all_scales(const vea_inputs *whole, const head_place *at, vea_inputs *part) {
@@ -120,7 +118,7 @@ static vea_status take_pattern(const vea_pattern *whole, const head_place *at, v
     head->sizes.batch = head->sizes.heads = head->sizes.kv_heads = 1;
     head->sizes.sequences = vea_given(&whole->cu_seqlens_q) ? at->sizes.sequences : 1;
     const vea_pattern own = vea_pattern_part(whole, only(at->batch), only(at->head));
-    VEA_TRY(vea_pattern_to(&own, host, &head->pattern));
+    VEA_TRY(vea_pattern_to(&own, vea_host, &head->pattern));
     head->mask = vea_mask_of(&head->pattern, &head->sizes);
 
     vea_sizes group = head->sizes;

@@ -12,7 +12,7 @@ vea_status vea_history_make(vea_history *history, const vea_head *head, double l
                         steps.to, history->step_keys);
     const int64_t shape[] = {(int64_t)steps.to - steps.from + 1, head->rows.to - head->rows.from,
                              head->sizes.v_dim};
-    VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 3, shape, &history->out));
+    VEA_TRY(vea_tensor_new(VEA_F64, vea_host, 3, shape, &history->out));
     return vea_history_per_row(history, lse, &history->lse);
 }
 

@@ -161,7 +161,7 @@ static vea_status survey_head(const vea_head *head, void *context) {
     VEA_TRY(vea_head_check_quantized(head));
     vea_tensor figures;
     const int64_t shape[] = {head->rows.to - head->rows.from, sizeof(row_figures) / sizeof(double)};
-    VEA_TRY(vea_tensor_new(VEA_F64, (vea_device){VEA_CPU, 0}, 2, shape, &figures));
+    VEA_TRY(vea_tensor_new(VEA_F64, vea_host, 2, shape, &figures));
     job->head = head;
     job->figures = figures.data;
     const vea_status status = vea_run_tasks(run_block, job, vea_iterator_blocks(head, head->rows),

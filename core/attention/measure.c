@@ -1,8 +1,8 @@
 #include "attention/measure.h"
 
 #include <math.h>
-#include <stdlib.h>
 
+#include "cpu/sort.h"
 #include "fail.h"
 
 enum { MIN_SAMPLES = 10, MAX_SAMPLES = 10000, MAX_REPEATS = 100 };
@@ -18,13 +18,8 @@ typedef struct workload {
     int32_t repeats;
 } workload;
 
-static int ascending(const void *a, const void *b) {
-    const double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
-}
-
 static void summarise(double *samples, int32_t count, vea_timing *timing) {
-    qsort(samples, (size_t)count, sizeof *samples, ascending);
+    vea_sort(samples, count);
     const double median = (samples[(count - 1) / 2] + samples[count / 2]) / 2;
     *timing = (vea_timing){.median_us = median,
                            .min_us = samples[0],

@@ -5,8 +5,6 @@
 #include "mask/pattern.h"
 #include "tensor/view.h"
 
-static const vea_device host = {VEA_CPU, 0};
-
 vea_precision vea_precision_for(uint32_t reasons, bool has_int8) {
     if (reasons & VEA_FULL_REASONS)
         return VEA_PRECISION_FULL;
@@ -51,9 +49,9 @@ static vea_status read_guard(const vea_staged *first, const vea_guard_plan *guar
                              vea_pattern *lengths, vea_run_result *result) {
     vea_pattern band = *guard->problem->pattern;
     band.mask = band.bias = band.block_mask = band.sinks = (vea_tensor){0};
-    VEA_TRY(vea_pattern_to(&band, host, lengths));
-    VEA_TRY(vea_tensor_to(&guard->second.parts[VEA_PART_GUARD], VEA_U8, host, blocks));
-    VEA_TRY(vea_tensor_new(VEA_U8, host, 3, result->lse.shape, &result->reasons));
+    VEA_TRY(vea_pattern_to(&band, vea_host, lengths));
+    VEA_TRY(vea_tensor_to(&guard->second.parts[VEA_PART_GUARD], VEA_U8, vea_host, blocks));
+    VEA_TRY(vea_tensor_new(VEA_U8, vea_host, 3, result->lse.shape, &result->reasons));
     const vea_mask mask = vea_mask_of(lengths, &first->plan.sizes);
     read_blocks(&mask, blocks->data, first->plan.qk_dtype == VEA_I8, result);
     return VEA_OK;

@@ -12,8 +12,6 @@
 #include "tensor/argument.h"
 #include "tensor/borrowed.h"
 
-static const vea_device cpu = {VEA_CPU, 0};
-
 /* Q, K and V are new in the problem's layout. The others are the staged parts themselves. */
 static vea_status new_operands(const vea_problem *problem, vea_staged *staged, vea_inputs *inputs) {
     const vea_tensor *const floats[] = {&problem->q, &problem->k, &problem->v};
@@ -54,7 +52,7 @@ static vea_status quantize(const vea_variant *variant, const vea_problem *proble
 
 static vea_status all_finite(const vea_tensor *scales, bool *finite) {
     vea_tensor on_cpu = {0};
-    const vea_status status = vea_tensor_to(scales, VEA_F32, cpu, &on_cpu);
+    const vea_status status = vea_tensor_to(scales, VEA_F32, vea_host, &on_cpu);
     const int64_t count = status == VEA_OK ? vea_tensor_count(scales) : 0;
     for (int64_t index = 0; index < count; index++)
         *finite &= isfinite(((const float *)on_cpu.data)[index]) != 0;
@@ -73,7 +71,7 @@ static vea_status refuse_nonfinite(const vea_problem *problem, const vea_sizes *
     if (finite)
         return VEA_OK;
     vea_problem_copy on_cpu;
-    vea_status status = vea_copy_problem(problem, cpu, VEA_FOR_VARIANTS, &on_cpu);
+    vea_status status = vea_copy_problem(problem, vea_host, VEA_FOR_VARIANTS, &on_cpu);
     if (status == VEA_OK)
         status = vea_refuse_nonfinite(&on_cpu.problem, sizes);
     vea_problem_copy_release(&on_cpu);

@@ -8,17 +8,15 @@
 #include "tensor/borrowed.h"
 #include "variants/variant.h"
 
-static const vea_device host = {VEA_CPU, 0};
-
 /* Only a bias makes the tiles depend on Q and K. Release `copy` even after a failure. */
 static vea_status stage_for_visits(const vea_variant *variant, const vea_inputs *inputs,
                                    vea_staged_inputs *copy) {
     VEA_TRY(vea_plan_of_inputs(variant, inputs, &copy->staged.plan));
     if (vea_given(&inputs->pattern->bias))
-        return vea_stage(variant, inputs, host, 1, copy);
+        return vea_stage(variant, inputs, vea_host, 1, copy);
     VEA_TRY(vea_pattern_check_values(inputs->pattern, &copy->staged.plan.sizes));
-    VEA_TRY(vea_pattern_for_kernels(inputs->pattern, host, &copy->pattern));
-    return vea_staged_start(&copy->staged, variant, &copy->pattern, host, 1);
+    VEA_TRY(vea_pattern_for_kernels(inputs->pattern, vea_host, &copy->pattern));
+    return vea_staged_start(&copy->staged, variant, &copy->pattern, vea_host, 1);
 }
 
 vea_status vea_visited_tiles(const vea_variant *variant, const vea_inputs *inputs, const vea_selection *part,

@@ -2,15 +2,11 @@
 #include "fail.h"
 #include "files/formats.h"
 #include "files/zip.h"
+#include "system/file_kind.h"
 
 #include <inttypes.h>
 #include <string.h>
 #include <strings.h>
-
-static bool has_extension(const char *path, const char *extension) {
-    const char *dot = strrchr(path, '.');
-    return dot && strcasecmp(dot + 1, extension) == 0;
-}
 
 static vea_status refuse_pickle(const vea_file *file) {
     char quoted[1024], *end = quoted; /* for a shell, between single quotes */
@@ -86,14 +82,14 @@ static vea_status parse_by_contents(vea_file *file) {
     const char *what = mistaken_for_tensors((const char *)start);
     if (what)
         return vea_file_refuse(file, "it is %s", what);
-    if (has_extension(file->path, "safetensors"))
+    if (vea_has_extension(file->path, "safetensors"))
         return vea_safetensors_parse(file);
-    if (has_extension(file->path, "npy"))
+    if (vea_has_extension(file->path, "npy"))
         return vea_npy_parse(file);
-    if (has_extension(file->path, "npz"))
+    if (vea_has_extension(file->path, "npz"))
         return parse_archive(file);
-    if (has_extension(file->path, "pt") || has_extension(file->path, "pth") ||
-        has_extension(file->path, "pkl"))
+    if (vea_has_extension(file->path, "pt") || vea_has_extension(file->path, "pth") ||
+        vea_has_extension(file->path, "pkl"))
         return refuse_pickle(file);
     return vea_file_refuse(file, "unknown format: it is not a safetensors, .npy or .npz file. A raw dump "
                                  "needs its dtype and shape: see vea.load_raw");

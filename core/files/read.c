@@ -97,8 +97,7 @@ static bool usable_in_place(const vea_member *member, const vea_stored_type *typ
 
 static vea_status map_member(vea_file *file, const vea_member *member, const vea_stored_type *type,
                              vea_tensor *tensor, vea_file_link **made) {
-    VEA_TRY(vea_tensor_layout(type->dtype, (vea_device){VEA_CPU, 0}, member->entry.rank, member->entry.shape,
-                              tensor));
+    VEA_TRY(vea_tensor_layout(type->dtype, vea_host, member->entry.rank, member->entry.shape, tensor));
     if (!file->mapping)
         VEA_TRY(vea_mapping_new(file->path, file->descriptor, &file->status, &file->mapping));
     const bool in_place = usable_in_place(member, type);
@@ -152,8 +151,8 @@ static vea_status fill_from_file(vea_file *file, const vea_member *member, const
 
 static vea_status copy_member(vea_file *file, const vea_member *member, const vea_stored_type *type,
                               vea_tensor *tensor) {
-    const vea_status made = vea_tensor_new(type->dtype, (vea_device){VEA_CPU, 0}, member->entry.rank,
-                                           member->entry.shape, tensor);
+    const vea_status made =
+        vea_tensor_new(type->dtype, vea_host, member->entry.rank, member->entry.shape, tensor);
     if (made != VEA_OK)
         return vea_fail(made, "%s: %s", file->path, vea_last_error());
     const vea_status status = fill_from_file(file, member, type, tensor->data);

@@ -20,7 +20,7 @@ static vea_status write_piece(vea_writer *writer, const vea_tensor *piece) {
     if (vea_interrupt_requested())
         return vea_fail(VEA_INTERRUPTED, "interrupted");
     vea_tensor adjacent = {0};
-    VEA_TRY(vea_tensor_to(piece, piece->dtype, (vea_device){VEA_CPU, 0}, &adjacent));
+    VEA_TRY(vea_tensor_to(piece, piece->dtype, vea_host, &adjacent));
     const vea_status status = writer->put(writer, adjacent.data, (size_t)vea_written_bytes(piece));
     vea_tensor_release(&adjacent);
     return status;

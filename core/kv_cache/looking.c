@@ -6,6 +6,7 @@
 #include "kv_cache/layout.h"
 #include "system/memory.h"
 #include "tensor/argument.h"
+#include "tensor/view.h"
 
 static void read_page(const void *job, int64_t team, void *scratch) {
     (void)scratch;
@@ -97,9 +98,8 @@ vea_status vea_kv_check(const vea_kv_cache *cache, void *stream, int32_t *room) 
 }
 
 static vea_status unpack(const vea_kv_side *side, const char *page, vea_kv_codes *unpacked) {
-    const vea_device cpu = {VEA_CPU, 0};
     const int64_t groups = side->by_channel ? side->dim : VEA_PAGE;
-    VEA_TRY(vea_tensor_new(VEA_I32, cpu, 2, (int64_t[]){VEA_PAGE, side->dim}, &unpacked->codes));
+    VEA_TRY(vea_tensor_new(VEA_I32, vea_host, 2, (int64_t[]){VEA_PAGE, side->dim}, &unpacked->codes));
     for (int32_t i = 0; i < VEA_PAGE * side->dim; i++) {
         const int32_t token = i / side->dim, channel = i % side->dim;
         const int32_t inner = side->by_channel ? channel : token, outer = side->by_channel ? token : channel;
@@ -108,8 +108,8 @@ static vea_status unpack(const vea_kv_side *side, const char *page, vea_kv_codes
     }
     if (side->is_plain)
         return VEA_OK;
-    VEA_TRY(vea_tensor_new(VEA_F32, cpu, 1, &groups, &unpacked->steps));
-    VEA_TRY(vea_tensor_new(VEA_I32, cpu, 1, &groups, &unpacked->centres));
+    VEA_TRY(vea_tensor_new(VEA_F32, vea_host, 1, &groups, &unpacked->steps));
+    VEA_TRY(vea_tensor_new(VEA_I32, vea_host, 1, &groups, &unpacked->centres));
     for (int32_t i = 0; i < groups; i++) {
         ((float *)unpacked->steps.data)[i] = vea_bf16_to_f32(((const vea_kv_range *)page)[i].step);
         ((int32_t *)unpacked->centres.data)[i] = ((const vea_kv_range *)page)[i].centre;

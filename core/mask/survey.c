@@ -6,8 +6,7 @@
 #include "fail.h"
 #include "mask/pattern.h"
 #include "tensor/argument.h"
-
-static const vea_device host = {VEA_CPU, 0};
+#include "tensor/view.h"
 
 typedef vea_status mask_work(const vea_mask *mask, void *context);
 
@@ -15,7 +14,7 @@ static vea_status with_mask(const vea_pattern *pattern, const vea_sizes *sizes, 
                             void *context) {
     VEA_TRY(vea_pattern_check_values(pattern, sizes));
     vea_pattern on_host;
-    vea_status status = vea_pattern_to(pattern, host, &on_host);
+    vea_status status = vea_pattern_to(pattern, vea_host, &on_host);
     if (status == VEA_OK) {
         const vea_mask mask = vea_mask_of(&on_host, sizes);
         status = work(&mask, context);
@@ -69,7 +68,7 @@ vea_status vea_sort_blocks(const vea_mask *mask, int32_t block_rows, const vea_s
     int64_t shape[4];
     for (int32_t axis = 0; axis < 4; axis++)
         shape[axis] = ranges[axis].to - ranges[axis].from;
-    VEA_TRY(vea_tensor_new(VEA_U8, host, 4, shape, kinds));
+    VEA_TRY(vea_tensor_new(VEA_U8, vea_host, 4, shape, kinds));
     const sorting job = {mask,     block_rows, vea_row_block_count(mask, resolved->rows, block_rows),
                          resolved, sorter,     context,
                          kinds};
@@ -128,7 +127,8 @@ static void find_in_head(const void *context, int64_t index, void *scratch) {
 }
 
 vea_status vea_mask_live_keys(const vea_mask *mask, vea_tensor *live) {
-    VEA_TRY(vea_tensor_new(VEA_U8, host, 3, (int64_t[]){mask->batch, mask->kv_heads, mask->kv_len}, live));
+    VEA_TRY(
+        vea_tensor_new(VEA_U8, vea_host, 3, (int64_t[]){mask->batch, mask->kv_heads, mask->kv_len}, live));
     return fill_or_release(find_in_head, &(live_search){mask, live->data},
                            (int64_t)mask->sequences * mask->kv_heads, live);
 }

@@ -7,8 +7,6 @@
 #include "tensor/borrowed.h"
 #include "tensor/convert.h"
 
-static const vea_device host = {VEA_CPU, 0};
-
 typedef vea_status value_check(const char *name, const vea_tensor *contiguous, int32_t length,
                                const char *axis);
 
@@ -66,7 +64,7 @@ static vea_status check_on_host(value_check *check, const char *name, const vea_
         return VEA_OK;
     const vea_tensor stored = tensor->rank > 1 ? vea_view_stored(*tensor) : *tensor;
     vea_tensor on_host = {0};
-    vea_status status = vea_tensor_to(&stored, stored.dtype, host, &on_host);
+    vea_status status = vea_tensor_to(&stored, stored.dtype, vea_host, &on_host);
     if (status == VEA_OK)
         status = check(name, &on_host, length, axis);
     vea_tensor_release(&on_host);

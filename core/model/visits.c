@@ -5,6 +5,7 @@
 #include "fail.h"
 #include "mask/survey.h"
 #include "tensor/convert.h"
+#include "tensor/view.h"
 
 enum { RUN = 128 };
 
@@ -102,7 +103,7 @@ vea_status vea_find_vanishing_heads(const vea_launch *launch, const vea_operands
     *vanishing = (vea_tensor){0};
     if (!launch->mask.bias.data)
         return VEA_OK;
-    VEA_TRY(vea_tensor_new(VEA_U8, (vea_device){VEA_CPU, 0}, 1, &heads, vanishing));
+    VEA_TRY(vea_tensor_new(VEA_U8, vea_host, 1, &heads, vanishing));
     return vea_run_tasks(search_head, &(head_search){launch, operands, work, vanishing->data}, heads,
                          launch->kv_len);
 }

@@ -27,14 +27,13 @@ static vea_matrix matrix_of(const vea_tensor *tensor, int64_t index) {
 }
 
 static vea_status round_planes(vea_plane *planes, int32_t count) {
-    const vea_device cpu = {VEA_CPU, 0};
     vea_carver carver = {0};
     for (int32_t i = 0; i < count; i++)
-        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), cpu, &carver);
+        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), vea_host, &carver);
     VEA_TRY(vea_host_alloc(carver.bytes, "the scales", &carver.base));
     carver.bytes = 0;
     for (int32_t i = 0; i < count; i++)
-        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), cpu, &carver);
+        vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), vea_host, &carver);
     vea_status status = vea_planes_prepare(planes, count);
     if (status == VEA_OK)
         status = vea_planes_write(planes, count);

@@ -1,8 +1,8 @@
 #include "recipe/formats.h"
 
 #include <float.h>
-#include <stdlib.h>
 
+#include "cpu/sort.h"
 #include "fail.h"
 
 enum { MOST_EXPONENT_BITS = 9, MOST_FRACTION_BITS = 40, MOST_INTEGER_BITS = 32 };
@@ -97,15 +97,10 @@ static bool find_integer(const char *name, vea_format_traits *found) {
     return true;
 }
 
-static int compare_levels(const void *a, const void *b) {
-    const double first = *(const double *)a, second = *(const double *)b;
-    return (first > second) - (first < second);
-}
-
 vea_status vea_codebook_format(vea_codebook *codebook, int32_t count, const char *prefix,
                                vea_format_traits *found) {
     double *levels = codebook->levels;
-    qsort(levels, count, sizeof *levels, compare_levels);
+    vea_sort(levels, count);
     for (int32_t i = 1; i < count; i++) {
         if (levels[i] == levels[i - 1])
             return vea_fail(VEA_INVALID, "%sthe codebook has %g twice", prefix, levels[i]);

@@ -15,8 +15,6 @@
 _Static_assert((int)VEA_RECORDED_RECIPROCAL == VEA_RECIPROCAL,
                "the kernels' copy of the checkpoints' numbers");
 
-static const vea_device cpu = {VEA_CPU, 0};
-
 typedef struct run {
     vea_recipe_setting setting;
     vea_sizes sizes;
@@ -71,7 +69,7 @@ static vea_status start(run *state, const vea_field *recipe, const vea_problem *
         VEA_TRY(vea_gpu_takes(&setting->job.arithmetic, device.index));
         VEA_TRY(send_codebooks(state, device));
     }
-    VEA_TRY(vea_pattern_to(problem->pattern, cpu, &state->on_host));
+    VEA_TRY(vea_pattern_to(problem->pattern, vea_host, &state->on_host));
     VEA_TRY(vea_pattern_check_values(&state->on_host, &state->sizes));
     VEA_TRY(vea_copy_problem(problem, device, VEA_FOR_FP64, &state->moved));
     const vea_problem *moved = &state->moved.problem;
@@ -266,11 +264,12 @@ vea_status vea_recipe_operands(const vea_field *recipe, const vea_problem *probl
     run state = {0};
     vea_tensor *const targets[] = {q, k, v};
     *q = *k = *v = (vea_tensor){0};
-    vea_status status = start(&state, recipe, problem, cpu);
+    vea_status status = start(&state, recipe, problem, vea_host);
     vea_leave_exact(&state.setting.job.arithmetic, UINT32_MAX);
     state.setting.allows_nonfinite = allows_nonfinite;
     for (int32_t operand = 0; operand < 3 && status == VEA_OK; operand++)
-        status = vea_tensor_new(VEA_F64, cpu, 4, state.setting.operands[operand].shape, targets[operand]);
+        status =
+            vea_tensor_new(VEA_F64, vea_host, 4, state.setting.operands[operand].shape, targets[operand]);
     state.setting.job.work =
         (vea_window){.batches = state.sizes.batch, .heads = state.sizes.heads, .rows = state.sizes.q_len};
     if (status == VEA_OK)

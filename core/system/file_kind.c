@@ -92,7 +92,7 @@ static bool starts_with(const char *text, const char *start) {
     return strncasecmp(text, start, strlen(start)) == 0;
 }
 
-static bool has_extension(const char *path, const char *extension) {
+bool vea_has_extension(const char *path, const char *extension) {
     const char *dot = strrchr(path, '.');
     return dot && strcasecmp(dot + 1, extension) == 0;
 }
@@ -139,7 +139,7 @@ static const char *kind_of_text(FILE *file, const char *path, const char *text) 
                                                                                             : "other";
     if (text[0] == '<' && strstr(text, "<svg"))
         return "svg";
-    return has_extension(path, "csv") || is_table(text) ? "csv" : "other";
+    return vea_has_extension(path, "csv") || is_table(text) ? "csv" : "other";
 }
 
 static const char *kind_of_contents(FILE *file, const char *path) {
@@ -155,7 +155,7 @@ static const char *kind_of_contents(FILE *file, const char *path) {
         return "weights";
     if (starts_with(start, "\x89PNG"))
         return "png";
-    if (has_extension(path, "bin") || has_extension(path, "raw")) /* a dump may hold any bytes */
+    if (vea_has_extension(path, "bin") || vea_has_extension(path, "raw")) /* a dump may hold any bytes */
         return "raw";
     return strlen(start) == length ? kind_of_text(file, path, start) : "other";
 }

@@ -3,6 +3,9 @@
 
 #include "vea.h"
 
+/* In any letter case. `extension` has no dot. */
+bool vea_has_extension(const char *path, const char *extension);
+
 /* A kind as a message names it, such as "a recording". */
 const char *vea_kind_phrase(const char *kind);
 

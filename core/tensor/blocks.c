@@ -1,5 +1,6 @@
 #include "tensor/blocks.h"
 
+#include "cpu/tasks.h"
 #include "fail.h"
 #include "tensor/convert.h"
 #include "tensor/view.h"
@@ -59,10 +60,6 @@ void vea_write_block(const vea_tensor *flat, int64_t first, int64_t count, vea_d
     }
 }
 
-static int64_t divide_up(int64_t a, int64_t b) {
-    return (a + b - 1) / b;
-}
-
 static int64_t larger(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
@@ -80,10 +77,10 @@ static bool visit_part(int32_t part, int64_t part_size, int64_t block, int64_t c
 
 vea_status vea_visit_blocks(int64_t count, int64_t weight, vea_block_visitor *visit, void *context) {
     weight = larger(weight, 1);
-    const int64_t block = divide_up(VEA_BLOCK, weight);
-    const int64_t least = larger(divide_up(SMALLEST_PART, weight), divide_up(count, VEA_MAX_PARTS));
-    const int64_t part_size = divide_up(least, block) * block;
-    const int32_t parts = (int32_t)divide_up(count, part_size);
+    const int64_t block = vea_pieces(VEA_BLOCK, weight);
+    const int64_t least = larger(vea_pieces(SMALLEST_PART, weight), vea_pieces(count, VEA_MAX_PARTS));
+    const int64_t part_size = vea_pieces(least, block) * block;
+    const int32_t parts = (int32_t)vea_pieces(count, part_size);
     bool finished = true;
     if (parts == 1) {
         finished = visit_part(0, part_size, block, count, visit, context);

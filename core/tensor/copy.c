@@ -4,8 +4,6 @@
 #include "tensor/scalar.h"
 #include "tensor/view.h"
 
-static const vea_device host = {VEA_CPU, 0};
-
 typedef struct copy_job {
     vea_tensor target, source;
 } copy_job;
@@ -61,7 +59,7 @@ static vea_status copy_across(const vea_tensor *target, const vea_tensor *source
     const int64_t count = vea_tensor_count(source);
     if (from_host == to_host || target->dtype != crossing || vea_tensor_count(target) != count ||
         !vea_tensor_is_contiguous(target))
-        return copy_through(target, source, crossing, from_host ? target->device : host);
+        return copy_through(target, source, crossing, from_host ? target->device : vea_host);
     return vea_gpu_transfer(from_host ? target->device.index : source->device.index, target->data,
                             source->data, (size_t)(count * vea_dtype_size(crossing)));
 }
@@ -84,7 +82,7 @@ vea_status vea_tensor_copy(const vea_tensor *target, const vea_tensor *source) {
 vea_status vea_tensor_read(const vea_tensor *source, double *values) {
     vea_tensor target;
     VEA_TRY(vea_tensor_check(source, "the tensor"));
-    VEA_TRY(vea_tensor_layout(VEA_F64, host, source->rank, source->shape, &target));
+    VEA_TRY(vea_tensor_layout(VEA_F64, vea_host, source->rank, source->shape, &target));
     target.data = values;
     VEA_TRY(vea_tensor_copy(&target, source));
     for (int64_t i = vea_tensor_count(source) - 1; i >= 0; i--)

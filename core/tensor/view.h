@@ -4,6 +4,8 @@
 
 #include "vea.h"
 
+static const vea_device vea_host = {VEA_CPU, 0};
+
 static inline bool vea_on_device(const vea_tensor *tensor, vea_device device) {
     return tensor->device.kind == device.kind &&
            (device.kind == VEA_CPU || tensor->device.index == device.index);

@@ -4,6 +4,7 @@
 #include "cpu/tasks.h"
 #include "fail.h"
 #include "mask/pattern.h"
+#include "tensor/view.h"
 #include "variants/variant.h"
 
 /* The count with the least time, by a model of an H100 or H200 whose unit is one tile's time. Its constants
@@ -74,7 +75,7 @@ vea_status vea_split_tiles(const vea_variant *variant, const vea_pattern *patter
     if (sequence < 0 || sequence >= sizes->sequences || part < 0 || part >= parts || parts > VEA_MAX_SPLITS)
         return vea_fail(VEA_INVALID, "there is no part %d of %d in sequence %d", part, parts, sequence);
     vea_pattern on_host;
-    const vea_status status = vea_pattern_to(pattern, (vea_device){VEA_CPU, 0}, &on_host);
+    const vea_status status = vea_pattern_to(pattern, vea_host, &on_host);
     if (status == VEA_OK) {
         const vea_mask mask = vea_mask_of(&on_host, sizes);
         const vea_sequence own = vea_sequence_at(&mask, sequence);

@@ -1,4 +1,5 @@
 local needs = require "tests.support.needs"
+local options = require "vea.base.options"
 local paths = require "vea.base.paths"
 local program = require "tests.support.program"
 local raises = require "tests.support.raises"
@@ -14,7 +15,7 @@ local function check_with(mock, groups, more, variant)
     local settings = { device = "cpu", model = "reference", groups = groups, timeout = 60 }
     settings.save = scratch.file("failure.safetensors")
     local ok, result =
-        pcall(vea.check, variant or "pipelined", require("vea.base.options").merge(settings, more or {}))
+        pcall(vea.check, variant or "pipelined", options.merge(settings, more or {}))
     worker.program = real
     return ok and result or error(result, 0)
 end
@@ -54,7 +55,7 @@ describe("vea.check on the CPU", function()
         for index, case in ipairs(check.cases) do
             names[index] = case.name
         end
-        local features = require("vea.attention.variants").find("hopper").features
+        local features = options.merge(require("vea.attention.variants").find("hopper").features)
         features.guard = nil -- the check is of one kernel, on inputs
         features.fast_cap = nil -- no option: it comes with `softcap`
         for feature in pairs(features) do

@@ -103,16 +103,23 @@ local function name_at(index)
     return ffi.string(C.vea_variant_describe(C.vea_variant_at(index)).name)
 end
 
+--- The core's variants never change, and each call looks one up.
+---@type table<integer, vea.Variant>
+local described = {}
+
 ---@param index integer from 0
 ---@return vea.Variant
 local function of_core(index)
+    if described[index] then
+        return described[index]
+    end
     local handle = C.vea_variant_at(index)
     local info = C.vea_variant_describe(handle)
     local features = {}
     for name, flag in pairs(M.feature_bits) do
         features[name] = bit.band(info.features, flag) ~= 0 or nil
     end
-    return {
+    described[index] = {
         name = name_at(index),
         kind = index < BUILT_IN and "built-in" or "kernel",
         handle = handle,
@@ -125,6 +132,7 @@ local function of_core(index)
         defaults = select(2, quantizer.settle(handle, {})),
         checkpoints = checkpoints.names,
     }
+    return described[index]
 end
 
 --- The names of the variants: the built-in ones, then those that `vea.kernel` and `vea.recipe` added. Each
