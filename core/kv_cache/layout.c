@@ -89,7 +89,7 @@ static vea_kv_ledger carve_ledger(vea_carver *carver, const vea_kv_pages *pages)
     ledger.free_pages = vea_carve(carver, pages->page_count, sizeof(int32_t));
     ledger.accounts = vea_carve(carver, pages->batch, sizeof *ledger.accounts);
     ledger.scratch = vea_carve(carver, pages->batch, sizeof *ledger.scratch);
-    ledger.old_table = vea_carve(carver, (size_t)pages->batch * pages->width, sizeof(int32_t));
+    ledger.old_table = vea_carve(carver, (double)pages->batch * pages->width, sizeof(int32_t));
     return ledger;
 }
 
@@ -108,7 +108,7 @@ vea_status vea_kv_place(vea_kv_cache *cache, int64_t total_tokens, vea_buffer *m
     vea_carver carver = {memory->data, 0};
     cache->lengths = vea_carve(&carver, pages.batch, sizeof(int32_t));
     cache->fault = vea_carve(&carver, 1, sizeof(int32_t));
-    cache->table = vea_carve(&carver, (size_t)pages.batch * pages.width, sizeof(int32_t));
+    cache->table = vea_carve(&carver, (double)pages.batch * pages.width, sizeof(int32_t));
     cache->copy_of = vea_carve(&carver, cache->pages, sizeof(int32_t));
     cache->ledger = carve_ledger(&carver, &pages).totals;
     cache->k_copies = vea_carve(&carver, cache->copies, sizes.k_copy);

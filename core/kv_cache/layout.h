@@ -3,6 +3,7 @@
 #define VEA_KV_CACHE_LAYOUT_H
 
 #include "kv_cache/pack.h"
+#include "system/carver.h"
 #include "vea.h"
 
 #include "decode/ledger.h"
@@ -14,17 +15,5 @@ vea_status vea_kv_open(const vea_kv_cache *cache, vea_kv_books *books);
 
 /* The most pages that a sequence holds at once. */
 int32_t vea_kv_most_pages(const vea_kv_pages *pages);
-
-/* Hands out aligned pieces of a buffer, or with none only counts their bytes. */
-typedef struct vea_carver {
-    char *memory;
-    size_t used;
-} vea_carver;
-
-static inline void *vea_carve(vea_carver *carver, size_t count, size_t size) {
-    const size_t at = carver->used;
-    carver->used += (count * size + 255) / 256 * 256;
-    return carver->memory ? carver->memory + at : NULL;
-}
 
 #endif

@@ -162,8 +162,9 @@ static vea_status describe(const vea_kv_cache *cache, const vea_kv_step *step, v
     const size_t units = (size_t)cache->batch * cache->kv_heads;
     job->growth = vea_carve(workspace, cache->batch, sizeof *job->growth);
     job->filling = vea_carve(workspace, 1 + cache->batch, sizeof *job->filling);
-    job->spans = vea_carve(workspace, units, sizeof *job->spans);
-    job->parts = vea_carve(workspace, (job->workers + units) * job->rows, job->part_floats * sizeof(float));
+    job->spans = vea_carve(workspace, (double)units, sizeof *job->spans);
+    job->parts =
+        vea_carve(workspace, (double)(job->workers + units) * job->rows, job->part_floats * sizeof(float));
     return VEA_OK;
 }
 

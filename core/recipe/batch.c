@@ -43,7 +43,7 @@ static void carve_rounding(vea_plane *plane, bool is_stored, vea_device device, 
     if (device.kind == VEA_CPU)
         return;
     plane->pitch *= (int32_t)vea_pieces(plane->columns, plane->pitch);
-    plane->values = vea_carve(carver, (double)vea_held_size(plane));
+    plane->values = vea_carve(carver, (double)vea_held_size(plane), sizeof(double));
 }
 
 /* A step of decoding has a few rows, whose keys come from a cache. */
@@ -65,9 +65,9 @@ static void keep_exact_keys(const vea_recipe_setting *setting, int64_t head, vea
     plane->reach.from = exact->block ? plane->reach.from / exact->block * exact->block : 0;
     plane->exact_rows = exact->first;
     plane->first_random_row = head * VEA_MAX_AXIS; /* which stays as the sequence grows */
-    plane->unrounded = vea_carve(carver, (double)plane->rows * plane->columns);
+    plane->unrounded = vea_carve(carver, (double)plane->rows * plane->columns, sizeof(double));
     if (setting->device.kind != VEA_CPU)
-        plane->unrounded_values = vea_carve(carver, (double)vea_held_size(plane));
+        plane->unrounded_values = vea_carve(carver, (double)vea_held_size(plane), sizeof(double));
 }
 
 static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence *sequence, int32_t operand,
@@ -97,10 +97,10 @@ static vea_plane operand_plane(const vea_recipe_batch *batch, const vea_sequence
         .pitch = operand == V ? VEA_RECIPE_CHUNK : VEA_RECIPE_DEPTH,
     };
     if (operand == Q ? arithmetic->smooth_q : operand == K ? arithmetic->smooth_k : arithmetic->smooth_v)
-        plane.means = vea_carve(carver, (double)vea_mean_count(&plane) * columns);
+        plane.means = vea_carve(carver, (double)vea_mean_count(&plane) * columns, sizeof(double));
     if (operand != V && arithmetic->balance) {
-        plane.squares = vea_carve(carver, columns);
-        plane.factors = vea_carve(carver, columns);
+        plane.squares = vea_carve(carver, columns, sizeof(double));
+        plane.factors = vea_carve(carver, columns, sizeof(double));
     }
     plane.first_random_row = plane.first_row;
     if (operand == K)
@@ -124,9 +124,11 @@ static double *carve_survey(const vea_arithmetic *arithmetic, const vea_sequence
                             const vea_blocks *blocks, vea_carver *carver) {
     if (!vea_needs_survey(blocks))
         return NULL;
-    return vea_carve(carver, (double)vea_row_groups(blocks, sequence->rows) *
-                                 vea_tile_count(arithmetic, sequence->keys) *
-                                 vea_column_blocks(blocks, arithmetic->tile_keys));
+    return vea_carve(carver,
+                     (double)vea_row_groups(blocks, sequence->rows) *
+                         vea_tile_count(arithmetic, sequence->keys) *
+                         vea_column_blocks(blocks, arithmetic->tile_keys),
+                     sizeof(double));
 }
 
 static void complete_head(const vea_recipe_setting *setting, vea_recipe_head *head, vea_carver *carver) {
@@ -144,19 +146,21 @@ static void complete_head(const vea_recipe_setting *setting, vea_recipe_head *he
         head->p_outer = carve_survey(arithmetic, sequence, &arithmetic->p.outer, carver);
     }
     if (arithmetic->skip_rows)
-        head->tile_states = vea_carve(carver, (double)vea_pieces(sequence->rows, arithmetic->skip_rows) *
-                                                  vea_tile_count(arithmetic, sequence->keys));
+        head->tile_states = vea_carve(carver,
+                                      (double)vea_pieces(sequence->rows, arithmetic->skip_rows) *
+                                          vea_tile_count(arithmetic, sequence->keys),
+                                      sizeof(double));
     if (arithmetic->exact.is_on)
-        head->rounded_keys = (int32_t *)vea_carve(carver, sequence->rows / 2.0);
+        head->rounded_keys = vea_carve(carver, sequence->rows, sizeof(int32_t));
     if (setting->device.kind == VEA_CPU)
         return;
     if (arithmetic->smooth_q && !head->q.restores)
-        head->key_offsets =
-            vea_carve(carver, (double)vea_mean_count(&head->q) * vea_most_slab_rows(&head->k));
+        head->key_offsets = vea_carve(carver, (double)vea_mean_count(&head->q) * vea_most_slab_rows(&head->k),
+                                      sizeof(double));
     head->sums =
-        vea_carve(carver, (head->rows.to - head->rows.from + 2.0 * VEA_RECIPE_WARP_ROWS) * 2 * head->v.pitch);
-    head->states = (vea_row_state *)vea_carve(carver, (double)(sequence->rows + VEA_RECIPE_WARP_ROWS) *
-                                                          sizeof(vea_row_state) / sizeof(double));
+        vea_carve(carver, (head->rows.to - head->rows.from + 2.0 * VEA_RECIPE_WARP_ROWS) * 2 * head->v.pitch,
+                  sizeof(double));
+    head->states = vea_carve(carver, sequence->rows + VEA_RECIPE_WARP_ROWS, sizeof(vea_row_state));
 }
 
 /* The output is rounded where it lies. */
@@ -183,8 +187,7 @@ static void lay_out(const vea_recipe_batch *batch, const kv_head *unit, int32_t 
     planes[VEA_K_PLANE] = operand_plane(batch, &unit->sequence, K, unit->index, carver);
     planes[VEA_V_PLANE] = operand_plane(batch, &unit->sequence, V, unit->index, carver);
     if (vea_has_mask_tensor(&batch->setting->host_mask))
-        planes[VEA_K_PLANE].live = planes[VEA_V_PLANE].live =
-            (uint8_t *)vea_carve(carver, unit->sequence.keys / 8.0);
+        planes[VEA_K_PLANE].live = planes[VEA_V_PLANE].live = vea_carve(carver, unit->sequence.keys, 1);
     for (int32_t member = 0; member < batch->group; member++) {
         const int32_t index = unit->index * batch->group + member, at = place * batch->group + member;
         planes[VEA_FIRST_Q_PLANE + member] = operand_plane(batch, &unit->sequence, Q, index, carver);
@@ -212,9 +215,8 @@ static void place_arrays(vea_recipe_batch *batch, int32_t kv_heads) {
 static void lay_out_all(vea_recipe_batch *batch, const kv_head *units, vea_carver *carver) {
     place_arrays(batch, batch->kv_heads);
     if (batch->setting->device.kind != VEA_CPU)
-        batch->copies =
-            vea_carve(carver, (double)array_bytes(batch->kv_heads, batch->group) / sizeof(double));
-    batch->nonfinite = (uint64_t *)vea_carve(carver, 3);
+        batch->copies = vea_carve(carver, 1, array_bytes(batch->kv_heads, batch->group));
+    batch->nonfinite = vea_carve(carver, 3, sizeof(uint64_t));
     for (int32_t place = 0; place < batch->kv_heads; place++)
         lay_out(batch, &units[place], place, carver);
 }
@@ -291,8 +293,8 @@ static vea_status run_batch(vea_recipe_batch *batch, const kv_head *units, vea_b
     vea_carver carver = {0};
     vea_recipe_workspace workspace;
     lay_out_all(batch, units, &carver);
-    VEA_TRY(vea_borrow_workspace(batch->setting->device, carver.bytes, &workspace));
-    lay_out_all(batch, units, &(vea_carver){.base = workspace.data});
+    VEA_TRY(vea_borrow_workspace(batch->setting->device, carver.used, &workspace));
+    lay_out_all(batch, units, &(vea_carver){.memory = workspace.data});
     vea_status status = VEA_OK;
     for (int32_t place = 0; place < batch->kv_heads && status == VEA_OK; place++)
         status = find_live_keys(batch->setting, &units[place], &batch->heads[place * batch->group].k);
@@ -332,11 +334,11 @@ static vea_status run_batches(vea_recipe_batch *batch, int32_t capacity, vea_bat
             lay_out(batch, &units[batch->kv_heads++], 0, &need);
             tasks += batch->group * vea_pieces(vea_smaller(sequence.rows, wanted->rows), ROWS_PER_TASK);
             const bool is_full =
-                on_cpu ? need.bytes >= CPU_BYTES && tasks >= (int64_t)TASKS_PER_THREAD * vea_cpu_threads()
-                       : need.bytes >= GPU_BYTES;
+                on_cpu ? need.used >= CPU_BYTES && tasks >= (int64_t)TASKS_PER_THREAD * vea_cpu_threads()
+                       : need.used >= GPU_BYTES;
             if (is_full || batch->kv_heads == capacity) {
                 VEA_TRY(run_batch(batch, units, work, context));
-                need.bytes = tasks = 0;
+                need.used = tasks = 0;
             }
         }
     }

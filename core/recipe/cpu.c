@@ -33,13 +33,14 @@ typedef struct row_block {
 } row_block;
 
 static vea_subtile_line *carve_lines(vea_carver *carver, int32_t count) {
-    return (vea_subtile_line *)vea_carve(carver, (double)count * VEA_SUBTILE_ROWS);
+    return vea_carve(carver, count, sizeof(vea_subtile_line));
 }
 
 static vea_slab carve_slab(vea_carver *carver, const vea_plane *plane) {
-    double *values = vea_carve(carver, (double)vea_slab_size(plane));
-    return (vea_slab){
-        .plane = plane, .values = values, .room = vea_carve(carver, (double)vea_slab_room(plane))};
+    double *values = vea_carve(carver, (double)vea_slab_size(plane), sizeof(double));
+    return (vea_slab){.plane = plane,
+                      .values = values,
+                      .room = vea_carve(carver, (double)vea_slab_room(plane), sizeof(double))};
 }
 
 static void carve_block(row_block *block, vea_carver *carver) {
@@ -296,7 +297,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
     const vea_span rows = {(int32_t)first, vea_smaller((int32_t)first + pass->block_rows, all.to)};
     row_block block = {.pass = pass, .head = head};
     block.subtile_count = (int32_t)vea_pieces(rows.to - rows.from, VEA_SUBTILE_ROWS);
-    carve_block(&block, &(vea_carver){.base = scratch});
+    carve_block(&block, &(vea_carver){.memory = scratch});
     memset(block.q_means, 0, head->q.columns * sizeof *block.q_means);
     for (int32_t i = 0; i < block.subtile_count; i++)
         start_subtile(&block, i, rows.from + i * VEA_SUBTILE_ROWS);
@@ -334,7 +335,7 @@ static vea_status run_pass(cpu_pass *pass, int32_t head_count) {
     for (const vea_recipe_head *head = heads; head < heads + head_count; head++) {
         vea_carver carver = {0};
         carve_block(&(row_block){.pass = pass, .head = head, .subtile_count = subtiles}, &carver);
-        scratch_bytes = carver.bytes > scratch_bytes ? carver.bytes : scratch_bytes;
+        scratch_bytes = carver.used > scratch_bytes ? carver.used : scratch_bytes;
     }
     VEA_TRY(vea_run_tasks(run_block, pass, head_count * pass->blocks_per_head, scratch_bytes));
     return *pass->stopped ? vea_fail(VEA_INVALID, "the function for P failed") : VEA_OK;

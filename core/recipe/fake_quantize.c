@@ -30,14 +30,14 @@ static vea_status round_planes(vea_plane *planes, int32_t count) {
     vea_carver carver = {0};
     for (int32_t i = 0; i < count; i++)
         vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), vea_host, &carver);
-    VEA_TRY(vea_host_alloc(carver.bytes, "the scales", &carver.base));
-    carver.bytes = 0;
+    VEA_TRY(vea_host_alloc(carver.used, "the scales", &carver.memory));
+    carver.used = 0;
     for (int32_t i = 0; i < count; i++)
         vea_carve_tables(&planes[i], vea_rounds_by_block(&planes[i].rounder), vea_host, &carver);
     vea_status status = vea_planes_prepare(planes, count);
     if (status == VEA_OK)
         status = vea_planes_write(planes, count);
-    free(carver.base);
+    free(carver.memory);
     return status;
 }
 

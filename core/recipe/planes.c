@@ -5,26 +5,20 @@
 #include "recipe/stored.h"
 #include "tensor/convert.h"
 
-enum { SLAB_VALUES = 16384, ALIGNMENT = 256 };
-
-double *vea_carve(vea_carver *carver, double count) {
-    const double too_much = 0x1p52; /* for any allocator, but not for the arithmetic of sizes */
-    double *piece = carver->base ? (double *)(carver->base + carver->bytes) : NULL;
-    const double bytes = ceil(count * sizeof(double) / ALIGNMENT) * ALIGNMENT;
-    carver->bytes = (size_t)fmin((double)carver->bytes + bytes, too_much);
-    return piece;
-}
+enum { SLAB_VALUES = 16384 };
 
 void vea_carve_tables(vea_plane *plane, bool is_stored, vea_device device, vea_carver *carver) {
     const vea_rounder *rounder = &plane->rounder;
     const bool by_slab = vea_blocks_fit_slabs(plane);
     const int32_t rows = by_slab ? vea_most_slab_rows(plane) : plane->rows;
     if (is_stored)
-        plane->stored = vea_carve(carver, (double)plane->rows * plane->columns);
+        plane->stored = vea_carve(carver, (double)plane->rows * plane->columns, sizeof(double));
     else if (rounder->scale != VEA_NO_SCALE && !(by_slab && device.kind == VEA_CPU))
-        plane->inner = vea_carve(carver, (double)vea_table_size(plane, &rounder->inner, rows));
+        plane->inner =
+            vea_carve(carver, (double)vea_table_size(plane, &rounder->inner, rows), sizeof(double));
     if (rounder->has_outer)
-        plane->outer = vea_carve(carver, (double)vea_table_size(plane, &rounder->outer, plane->rows));
+        plane->outer =
+            vea_carve(carver, (double)vea_table_size(plane, &rounder->outer, plane->rows), sizeof(double));
 }
 
 int32_t vea_most_slabs(const vea_plane *planes, int32_t count) {

@@ -3,16 +3,8 @@
 #define VEA_RECIPE_PLANES_H
 
 #include "recipe/plane.h"
+#include "system/carver.h"
 #include "vea.h"
-
-/* Hands out pieces of a workspace. With no base it only counts, and gives NULL. */
-typedef struct vea_carver {
-    char *base;
-    size_t bytes;
-} vea_carver;
-
-/* Room for so many doubles. The count is a double so that a product of sizes cannot overflow. */
-double *vea_carve(vea_carver *carver, double count);
 
 /* Gives a plane, which has its sizes and its rounder, the tables that it needs on a device, and its
  * matrix if it is stored. */
