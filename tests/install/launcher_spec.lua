@@ -22,7 +22,6 @@ describe("the launcher", function()
 
     --- Gives the result, and the tools that ran.
     local function launch(line, env)
-        needs.plain_build() -- the program is a stand-in too
         env = require("vea.base.options").merge({
             PATH = root .. "/bin:" .. os.getenv("PATH"),
             LOG = root .. "/log",
