@@ -37,13 +37,23 @@ static const char *target_of(int32_t architecture) {
 }
 
 vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
-    VEA_TRY(read_traits(gpu, architecture, multiprocessors));
-    if (*architecture < 80 || strstr(VEA_GPUS, target_of(*architecture))) /* no build helps before sm_80 */
-        return VEA_OK;
-    return vea_fail(VEA_UNSUPPORTED,
-                    "GPU %d is sm_%d, and this build has kernels only for %s: run ./vea on this machine, or "
-                    "build with VEA_GPUS=all",
-                    gpu, *architecture, VEA_GPUS);
+    static _Thread_local struct traits {
+        int32_t gpu, architecture, multiprocessors;
+    } latest;
+    if (!latest.architecture || latest.gpu != gpu) {
+        struct traits found = {.gpu = gpu};
+        VEA_TRY(read_traits(gpu, &found.architecture, &found.multiprocessors));
+        /* No build helps before sm_80. */
+        if (found.architecture >= 80 && !strstr(VEA_GPUS, target_of(found.architecture)))
+            return vea_fail(VEA_UNSUPPORTED,
+                            "GPU %d is sm_%d, and this build has kernels only for %s: run ./vea on this "
+                            "machine, or build with VEA_GPUS=all",
+                            gpu, found.architecture, VEA_GPUS);
+        latest = found;
+    }
+    *architecture = latest.architecture;
+    *multiprocessors = latest.multiprocessors;
+    return VEA_OK;
 }
 
 vea_status vea_gpu_query(int32_t index, vea_gpu_info *info) {

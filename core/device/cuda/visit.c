@@ -1,5 +1,19 @@
 #include "device/cuda/visit.h"
 
+/* The primary context of the GPU that this thread last visited. A caller is mostly there already. */
+static _Thread_local struct {
+    int32_t gpu;
+    CUcontext context;
+} latest;
+
+static cudaError_t move_to(int32_t gpu) {
+    const cudaError_t error = cudaSetDevice(gpu);
+    latest.gpu = gpu;
+    if (error != cudaSuccess || vea_cuda_driver()->get_context(&latest.context) != CUDA_SUCCESS)
+        latest.context = NULL;
+    return error;
+}
+
 /* The context is put back through the driver. The runtime's own way back, cudaSetDevice, would start a
  * context on GPU 0 for a thread that had none, and would lose one that the caller made. */
 cudaError_t vea_cuda_visit_begin(int32_t gpu, vea_cuda_visit *visit) {
@@ -8,8 +22,9 @@ cudaError_t vea_cuda_visit_begin(int32_t gpu, vea_cuda_visit *visit) {
         return driver->lookup_error;
     if (driver->get_context(&visit->context) != CUDA_SUCCESS)
         return cudaErrorInitializationError;
+    visit->moved = !visit->context || visit->context != latest.context || gpu != latest.gpu;
     /* In this order, since a runtime call may start GPU 0 in a thread that has no context. */
-    cudaError_t error = cudaSetDevice(gpu);
+    cudaError_t error = visit->moved ? move_to(gpu) : cudaSuccess;
     visit->capture_mode = cudaStreamCaptureModeRelaxed;
     if (error == cudaSuccess)
         error = cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
@@ -23,5 +38,6 @@ void vea_cuda_visit_end(vea_cuda_visit *visit) {
     if (!visit->begun)
         return;
     (void)cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
-    (void)vea_cuda_driver()->set_context(visit->context);
+    if (visit->moved)
+        (void)vea_cuda_driver()->set_context(visit->context);
 }

@@ -6,7 +6,7 @@
 
 /* What the thread gets back when the visit ends. */
 typedef struct vea_cuda_visit {
-    bool begun;
+    bool begun, moved;
     CUcontext context;
     enum cudaStreamCaptureMode capture_mode;
 } vea_cuda_visit;
