@@ -20,6 +20,20 @@ vea_status vea_staged_start(vea_staged *staged, const vea_variant *variant, cons
     return vea_count_splits(variant, &staged->mask, staged->plan.padded_v_dim, splits, &staged->splits);
 }
 
+/* In place, since copies of whole tensors would take a third of a call's planning. */
+static void describe(vea_tensor *tensor, vea_dtype dtype, vea_device device, int32_t rank,
+                     const int64_t *shape) {
+    tensor->data = NULL;
+    tensor->storage = NULL;
+    tensor->dtype = dtype;
+    tensor->device = device;
+    tensor->rank = rank;
+    for (int64_t axis = rank - 1, stride = 1; axis >= 0; stride *= shape[axis--]) {
+        tensor->shape[axis] = shape[axis];
+        tensor->stride[axis] = stride;
+    }
+}
+
 void vea_staged_describe(vea_staged *staged, vea_part part) {
     const vea_quantize_plan *plan = &staged->plan;
     const vea_sizes *sizes = &plan->sizes;
@@ -29,10 +43,9 @@ void vea_staged_describe(vea_staged *staged, vea_part part) {
                   kv_heads = sizes->kv_heads, tile = plan->geometry.tile_keys;
     const int64_t dim = on_host ? sizes->head_dim : plan->geometry.padded_dim;
     const int64_t tiles = vea_piece_count(mask, sizes->kv_len, (int32_t)tile);
-    vea_tensor *tensor = &staged->parts[part];
 #define DESCRIBE(type, ...) \
-    *tensor = vea_view_as((vea_tensor){.dtype = (type), .device = staged->device}, \
-                          sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}); \
+    describe(&staged->parts[part], (type), staged->device, \
+             sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}); \
     return
     switch (part) {
     case VEA_PART_Q:

@@ -35,7 +35,7 @@ vea_status vea_gpu_fill(int32_t gpu, void *memory, int byte, size_t bytes) {
 }
 
 vea_status vea_gpu_clear(int32_t gpu, void *memory, size_t bytes, void *stream) {
-    VEA_ON_GPU(gpu);
+    VEA_ON_GPU(gpu, .suits_capture = true);
     return vea_cuda_status(cudaMemsetAsync(memory, 0, bytes, stream), "clearing memory");
 }
 
@@ -46,7 +46,7 @@ vea_status vea_gpu_transfer(int32_t gpu, void *target, const void *source, size_
 }
 
 vea_status vea_gpu_check_pointer(int32_t gpu, const void *memory, const char *name) {
-    VEA_ON_GPU(gpu);
+    VEA_ON_GPU(gpu, .suits_capture = true);
     struct cudaPointerAttributes found;
     VEA_TRY(vea_cuda_status(cudaPointerGetAttributes(&found, memory), "checking a pointer"));
     if (found.type == cudaMemoryTypeManaged || (found.type == cudaMemoryTypeDevice && found.device == gpu))

@@ -22,6 +22,7 @@ static vea_status look_up_kernel(const vea_kernel_call *call, cudaKernel_t *kern
     if (!call->image->bytes && !call->image->path)
         return vea_fail(VEA_UNSUPPORTED, "this build is for %s, and lacks %s: build with VEA_GPUS=all",
                         VEA_GPUS, call->entry);
+    VEA_ON_GPU(call->gpu);
     cudaLibrary_t library;
     VEA_TRY(load_image(call->image, &library));
     VEA_TRY(vea_cuda_status(cudaLibraryGetKernel(kernel, library, call->entry), "looking up a kernel"));
@@ -37,23 +38,27 @@ static vea_status look_up_kernel(const vea_kernel_call *call, cudaKernel_t *kern
     return vea_cuda_status(error, "reserving shared memory");
 }
 
-/* Also raises the kernel's limit on shared memory, on the current GPU. That takes longer than a launch, so a
+/* Also raises the kernel's limit on shared memory, on its GPU. That takes longer than a launch, so a
  * thread remembers its latest kernels. Images and their entries' names are never freed. */
 static vea_status find_kernel(const vea_kernel_call *call, cudaKernel_t *kernel) {
-    enum { REMEMBERED = 31 };
+    enum { REMEMBERED = 32 };
     static _Thread_local struct found_kernel {
         const vea_image *image;
         const char *entry;
         int32_t gpu, shared_bytes;
         cudaKernel_t kernel;
     } remembered[REMEMBERED];
-    struct found_kernel *found = &remembered[(uintptr_t)call->entry % REMEMBERED];
-    if (found->image != call->image || found->entry != call->entry || found->gpu != call->gpu ||
-        found->shared_bytes != call->shared_bytes) {
-        VEA_TRY(look_up_kernel(call, kernel));
-        *found = (struct found_kernel){call->image, call->entry, call->gpu, call->shared_bytes, *kernel};
+    static _Thread_local uint32_t oldest;
+    for (const struct found_kernel *found = remembered; found < remembered + REMEMBERED; found++) {
+        if (found->entry == call->entry && found->image == call->image && found->gpu == call->gpu &&
+            found->shared_bytes == call->shared_bytes) {
+            *kernel = found->kernel;
+            return VEA_OK;
+        }
     }
-    *kernel = found->kernel;
+    VEA_TRY(look_up_kernel(call, kernel));
+    remembered[oldest++ % REMEMBERED] =
+        (struct found_kernel){call->image, call->entry, call->gpu, call->shared_bytes, *kernel};
     return VEA_OK;
 }
 
@@ -66,7 +71,7 @@ vea_status vea_gpu_launch(const vea_kernel_call *call) {
         return vea_fail(VEA_UNSUPPORTED,
                         "a grid of %lld x %lld x %lld blocks is more than CUDA launches: split the batch",
                         (long long)call->grid[0], (long long)call->grid[1], (long long)call->grid[2]);
-    VEA_ON_GPU(call->gpu);
+    VEA_ON_GPU(call->gpu, .suits_capture = true);
     cudaKernel_t kernel;
     VEA_TRY(find_kernel(call, &kernel));
     const dim3 grid = {at_least_one(call->grid[0]), at_least_one(call->grid[1]), at_least_one(call->grid[2])};
@@ -102,7 +107,7 @@ vea_status vea_gpu_attributes(const vea_kernel_call *call, vea_attributes *attri
 }
 
 vea_status vea_gpu_tensor_map(int32_t gpu, const vea_boxed_tensor *tensor, void *map) {
-    VEA_ON_GPU(gpu);
+    VEA_ON_GPU(gpu, .suits_capture = true);
     cuuint64_t sizes[4], strides[4];
     cuuint32_t box[4];
     for (int32_t axis = 0; axis < 4; axis++) {

@@ -36,12 +36,14 @@ static const char *target_of(int32_t architecture) {
     }
 }
 
+typedef struct gpu_traits {
+    int32_t gpu, architecture, multiprocessors;
+} gpu_traits;
+
 vea_status vea_gpu_traits(int32_t gpu, int32_t *architecture, int32_t *multiprocessors) {
-    static _Thread_local struct traits {
-        int32_t gpu, architecture, multiprocessors;
-    } latest;
+    static _Thread_local gpu_traits latest;
     if (!latest.architecture || latest.gpu != gpu) {
-        struct traits found = {.gpu = gpu};
+        gpu_traits found = {.gpu = gpu};
         VEA_TRY(read_traits(gpu, &found.architecture, &found.multiprocessors));
         /* No build helps before sm_80. */
         if (found.architecture >= 80 && !strstr(VEA_GPUS, target_of(found.architecture)))

@@ -25,19 +25,24 @@ cudaError_t vea_cuda_visit_begin(int32_t gpu, vea_cuda_visit *visit) {
     visit->moved = !visit->context || visit->context != latest.context || gpu != latest.gpu;
     /* In this order, since a runtime call may start GPU 0 in a thread that has no context. */
     cudaError_t error = visit->moved ? move_to(gpu) : cudaSuccess;
+    if (error != cudaSuccess || visit->suits_capture)
+        return error;
     visit->capture_mode = cudaStreamCaptureModeRelaxed;
-    if (error == cudaSuccess)
-        error = cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
-    visit->begun = error == cudaSuccess;
-    if (!visit->begun)
-        (void)driver->set_context(visit->context);
+    error = cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    visit->relaxed = error == cudaSuccess;
     return error;
 }
 
 void vea_cuda_visit_end(vea_cuda_visit *visit) {
-    if (!visit->begun)
-        return;
-    (void)cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
+    if (visit->relaxed)
+        (void)cudaThreadExchangeStreamCaptureMode(&visit->capture_mode);
     if (visit->moved)
         (void)vea_cuda_driver()->set_context(visit->context);
+}
+
+vea_status vea_cuda_visit_or_fail(int32_t gpu, vea_cuda_visit *visit) {
+    const vea_status status = vea_cuda_status(vea_cuda_visit_begin(gpu, visit), "choosing the GPU");
+    if (status != VEA_OK)
+        VEA_TRY(vea_cuda_check_ordinal(gpu)); /* which says more */
+    return status;
 }
