@@ -145,7 +145,7 @@ def in_a_graph(monkeypatch):
 
     def read(layer, *arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("vea_torch.integrations.generation.layer._is_capturing", lambda _: True)
+            patch.setattr("vea_torch.integrations.generation.layer.is_capturing", lambda _: True)
             return layer.read(*arguments, at_once=8)
 
     return read

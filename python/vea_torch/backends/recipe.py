@@ -14,6 +14,7 @@ from torch import Tensor
 from .._core import check, describe, ffi, lib
 from .._core.fields import plain, to_field
 from ..errors import UnsupportedError
+from ..problem.masks import is_capturing
 from ..problem.structs import describe_problem, readable
 from ..problem.types import Backend, Problem, Request, Result
 
@@ -162,7 +163,7 @@ class Recipe(Backend):
     def attend(self, problem: Problem, request: Request) -> Result:
         if request.splits not in (None, 1, "auto"):
             raise UnsupportedError("a recipe does not take splits")
-        if problem.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing(problem.q.device):
             raise UnsupportedError("a CUDA graph cannot hold a recipe, which waits and allocates")
         if self.fields.get("exact") and problem.q.size(2) > 1 and (cause := self.looks_ahead):
             warnings.warn(

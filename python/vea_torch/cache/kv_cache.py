@@ -38,11 +38,16 @@ def _real(name: str, value: Any) -> float | None:
     return float(value)
 
 
-def _bits(bits: Any) -> dict[str, int]:
+def to_widths(bits: Any) -> tuple[int, int]:
+    """The bits of K and of V."""
     pair = bits if isinstance(bits, tuple | list) else (bits, bits)
     if len(pair) != 2 or any(each not in (4, 8, 16) for each in pair):
         raise ValueError(f"bits must be 4, 8 or 16, or a pair of those for K and V, not {bits!r}")
-    return {"k_bits": int(pair[0]), "v_bits": int(pair[1])}
+    return int(pair[0]), int(pair[1])
+
+
+def _bits(bits: Any) -> dict[str, int]:
+    return dict(zip(("k_bits", "v_bits"), to_widths(bits), strict=True))
 
 
 def _pool(total_tokens: int | None) -> int:

@@ -25,7 +25,7 @@ def digest(text: str) -> str:
 
 
 def _is_readable(weight: Tensor) -> bool:
-    return type(weight) is Tensor and not weight.is_meta and not is_capturing(weight)
+    return type(weight) is Tensor and not weight.is_meta and not is_capturing(weight.device)
 
 
 def _signs(weight: Tensor) -> bytes:

@@ -35,7 +35,7 @@ def without_mask(problem: Problem) -> Problem:
     q, k, _, pattern = problem
     if pattern.mask is None and pattern.bias is None:
         return problem
-    if is_capturing(q):
+    if is_capturing(q.device):
         raise UnsupportedError("attn_mask cannot be read while a graph is captured: use is_causal")
     others = pattern.window, pattern.kv_lens, pattern.q_lens, pattern.cu_seqlens_q
     if pattern.causal == "bottom_right" or any(other is not None for other in others):

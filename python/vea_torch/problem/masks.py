@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
+from .._pytorch import is_ordinary
+
 
 def hiding_bias(dtype: torch.dtype) -> float:
     """Models hide a key with -inf, with the dtype's lowest value, or with -1e9, which bf16 rounds."""
     return -998244352.0 if dtype == torch.bfloat16 else max(-1e9, torch.finfo(dtype).min)
 
 
-def is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def bottom_right(queries: int, keys: int, device: torch.device) -> Tensor:
@@ -62,5 +64,9 @@ def with_infinities(bias: Tensor) -> Tensor:
     if bias.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         bias = torch.where(bias.isfinite(), bias.clamp(min=torch.finfo(torch.float32).min), bias).float()
     lowest = hiding_bias(bias.dtype)
+    if (
+        bias.is_cpu and is_ordinary(bias) and bias.amin() > lowest
+    ):  # which takes no wait to see, and saves a copy
+        return bias
     keeps_a_key = bias.amax(-1, keepdim=True) > lowest / 2
     return bias.masked_fill((bias <= lowest) & keeps_a_key, -torch.inf)

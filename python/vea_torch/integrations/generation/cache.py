@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from transformers import cache_utils
 
+from ...cache.kv_cache import to_widths
 from ...errors import UnsupportedError
 from ..hugging_face import loading
-from .layer import Layer, Shared
+from .layer import Layer
+from .passes import Shared
 from .widths import Bits
 
 LayerBits = str | int | Sequence[int]
@@ -19,12 +21,11 @@ ATTENTION_LAYERS = cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLay
 def _pair(given: Any) -> Bits | None:
     if isinstance(given, str) and given == "auto":
         return None
-    pair = tuple(given) if isinstance(given, tuple | list) else (given, given)
-    if len(pair) != 2 or not all(type(bits) is int and bits in (4, 8, 16) for bits in pair):
-        raise ValueError(
-            f'bits must be "auto", 4, 8, 16, a pair for K and V, or a list of those, not {given!r}'
-        )
-    return pair
+    try:
+        return to_widths(given)
+    except ValueError:
+        wanted = '"auto", 4, 8, 16, a pair for K and V, or a list of those'
+        raise ValueError(f"bits must be {wanted}, not {given!r}") from None
 
 
 def _bits_by_layer(given: Any, layers: int) -> list[Any]:

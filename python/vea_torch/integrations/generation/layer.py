@@ -12,54 +12,18 @@ from transformers.cache_utils import CacheLayerMixin
 
 from ..._pytorch import assert_on_the_device
 from ...cache import KVCache
-from ...dispatch.functional import attend
 from ...errors import UnsupportedError
-from ...problem.keywords import Keywords
+from ...problem.masks import is_capturing
 from ...problem.sdpa import Call
 from ...problem.types import Request
 from ..hugging_face.masks import LazyMask
-from . import widths
-from .padding import Padding, Step, TextFirst
+from . import computing, widths
+from .padding import Step
+from .passes import NEEDS_USE_CACHE, Shared, starts_again
 
 PAGE = 128
 SPARE_ROOM = 1 / 64  # of a cache that grows. Growing copies it, which is cheap beside reading it at each step
 PREFILL_TOKENS = 256  # from here on the prefill kernel makes up for unpacking the cache
-NEEDS_USE_CACHE = (
-    "vea_torch.Cache needs use_cache=True in the call or the model's config, and reset() before a new text"
-)
-
-
-class Shared:
-    """What the layers of one cache have in common."""
-
-    def __init__(self, max_tokens: int | None) -> None:
-        self.max_tokens, self.padding = max_tokens, Padding()
-        self.step: Step | None = None  # the first layer plans it
-        self.unanswered: int | None = None  # a layer whose K has yet to reach vea's attention function
-        self.has_windows = False  # that are shorter than max_tokens
-        self.passes = 0  # from the host
-        self.has_a_graph = False  # which holds the addresses of the layers' memory, and adds tokens unseen
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def _text_in(mask: Tensor | None, tokens: int, is_first: bool) -> Tensor | None:
-    """Which new tokens are text, or None for all. The mask covers only those."""
-    if isinstance(mask, LazyMask) and mask.description.additive is None:
-        description = mask.description
-        # The prefill kernel takes what a prompt's mask adds, such as an image whose tokens see each other.
-        if description.is_causal or (is_first and not description.is_bidirectional):
-            padding = description.padding
-            return None if padding is None else padding[:, 0, 0]
-    elif mask is not None and tokens == 1 and mask.shape[1:] == (1, 1, 1):
-        is_text = mask[:, 0, 0] if mask.dtype == torch.bool else mask[:, 0, 0] == 0
-        return None if is_text.all() else is_text
-    raise UnsupportedError(
-        "vea_torch.Cache serves causal attention with padding and windows, and this call has "
-        "a mask of its own: give a 2D attention_mask, or use Transformers' cache"
-    )
 
 
 class Layer(CacheLayerMixin):
@@ -92,7 +56,7 @@ class Layer(CacheLayerMixin):
         """Then the host's counts stand still, and only the lengths on the device move on."""
         if self.kv is None or self._shared.max_tokens is None:
             return False
-        return torch.compiler.is_compiling() or _is_capturing(self.kv.device)
+        return torch.compiler.is_compiling() or is_capturing(self.kv.device)
 
     def get_seq_length(self) -> Any:
         is_in_a_graph = self._is_in_a_graph()
@@ -107,12 +71,8 @@ class Layer(CacheLayerMixin):
             return query_length, 0
         slots = self.get_seq_length()
         if self._shared.has_a_graph and query_length == 1:  # the last that the host sees of a compiled step
-            self._check_room(slots - min(self._shared.padding.counts) + 1)
+            self._shared.check_room(slots - min(self._shared.padding.counts) + 1)
         return query_length, slots
-
-    def _check_room(self, tokens: int) -> None:
-        if (limit := self._shared.max_tokens) is not None and tokens > limit:
-            raise ValueError(f"{tokens} tokens do not fit in a vea_torch.Cache with max_tokens={limit}")
 
     def get_max_length(self) -> int:
         return self._shared.max_tokens or -1
@@ -140,17 +100,8 @@ class Layer(CacheLayerMixin):
             raise UnsupportedError("vea_torch.Cache cannot serve layers that share their keys and values")
         self._shared.unanswered = None
         # Without use_cache, generate() hands over the whole text at each step. Not every model passes it on.
-        if not use_cache or (self._is_first and self._starts_again(positions)):
+        if not use_cache or (self._is_first and starts_again(self.kv, positions)):
             raise UnsupportedError(NEEDS_USE_CACHE)
-
-    def _starts_again(self, positions: Tensor | None) -> bool:
-        """Whether every sequence holds text, and yet counts its new tokens from 0."""
-        if positions is None or positions.size(-1) < 2 or self.kv is None:
-            return False
-        if torch.compiler.is_compiling() or _is_capturing(self.kv.device):
-            return False
-        counts_from_zero = (positions[..., 0] == 0) & (positions[..., 1] == 1)
-        return bool(counts_from_zero.all()) and bool(self.kv.lengths.all())
 
     def attend(
         self, call: Call, softcap: float | None, sinks: Tensor | None, request: Request
@@ -169,7 +120,7 @@ class Layer(CacheLayerMixin):
             if self._is_first and torch.compiler.is_compiling():  # generate() would take tokens from the NaN
                 fits = self.kv.lengths.max() < self.kv.max_tokens
                 assert_on_the_device(fits, "the text does not fit in the max_tokens of vea_torch.Cache")
-            return _decode(self.kv, q, k, v, None, options)
+            return computing.decode(self.kv, q, k, v, None, options)
         out: Tensor | None = self._attend_from_the_host(q, k, v, call.attn_mask, options, request)
         return out
 
@@ -178,8 +129,7 @@ class Layer(CacheLayerMixin):
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any], request: Request
     ) -> Tensor | None:
         if self._is_first:
-            self._shared.step = self._plan(q, k, mask)
-            self._shared.passes += 1
+            self._shared.begin(self.kv, self.batch, self.get_seq_length(), q, k, mask)
         step = self._join(self._shared.step, mask)
         kv = self._with_room(step, k, v)
         if kv.dtype != v.dtype and widths.passes(torch.finfo(kv.dtype).max, q, k, v):
@@ -193,15 +143,20 @@ class Layer(CacheLayerMixin):
 
         rows = step.rows.to(q.device)
         new_k, new_v = rows.gather(k), rows.gather(v)
+        seen = (
+            computing.window_over_a_gap(self._shared.padding, self._window, step, rows, q)
+            if step.slots
+            else None
+        )
         if step.slots == 0:
             out = None
-            _append(kv, new_k, new_v, rows.lens)
-        elif (seen := self._window_over_a_gap(step, rows, q)) is not None or q.size(2) >= PREFILL_TOKENS:
+            computing.append(kv, new_k, new_v, rows.lens)
+        elif seen is not None or q.size(2) >= PREFILL_TOKENS:
             call = Call(rows.gather(q), new_k, new_v, seen)
-            out = rows.scatter(_prefill(kv, call, self._window, rows, options, request))
-            _append(kv, new_k, new_v, rows.lens)
+            out = rows.scatter(computing.prefill(kv, call, self._window, rows, options, request))
+            computing.append(kv, new_k, new_v, rows.lens)
         else:
-            out = rows.scatter(_decode(kv, rows.gather(q), new_k, new_v, rows.lens, options))
+            out = rows.scatter(computing.decode(kv, rows.gather(q), new_k, new_v, rows.lens, options))
         self._slots = step.slots + q.size(2)
 
         if chooser and chooser.is_due_after(step, kv.dtype, q, k, v):
@@ -216,57 +171,8 @@ class Layer(CacheLayerMixin):
             elif chosen.bits != kv.bits:
                 self.kv = widths.stored_as(before or kv, chosen.bits, chosen.dtype)
                 if before is not None:
-                    _append(self.kv, new_k, new_v, rows.lens)
+                    computing.append(self.kv, new_k, new_v, rows.lens)
         return out
-
-    def _window_over_a_gap(self, step: Step, rows: TextFirst, q: Tensor) -> Tensor | None:
-        """A window counts slots, so one that spans padding holds less text. Gives a mask while one does."""
-        batch, _, tokens, _ = q.shape
-        gap, window, slots = self._shared.padding.last_gap, self._window, step.slots + tokens
-        if gap is None or window is None or slots <= window + 1 or gap < step.slots - window:
-            return None
-        of_keys = self._shared.padding.slots_of_text(slots, batch).to(q.device)
-        of_queries = step.slots + (
-            torch.arange(tokens, device=q.device) if rows.order is None else rows.order
-        )
-        return (of_queries[..., None] - of_keys[:, None] <= window)[:, None]
-
-    def _repeats_the_text(self, step: Step, k: Tensor) -> bool:
-        """Whether the new tokens are the cache's own and one more, as generate() gives without use_cache."""
-        if self.kv is None or step.slots == 0 or k.size(2) != step.slots + 1:
-            return False
-        last = (self.kv.lengths.long() - 1).clamp(min=0)[:, None, None, None]
-        held, new = (x.take_along_dim(last, 2).float() for x in (self.kv.values()[0], step.rows.gather(k)))
-        return bool((held - new).abs().sum() < 0.01 * held.abs().sum())
-
-    def _plan(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Step:
-        """Refuses what the cache cannot take, before any layer has changed."""
-        if _is_capturing(q.device):
-            raise UnsupportedError(
-                "a CUDA graph needs a vea_torch.Cache with max_tokens that has read its prompt"
-            )
-        if torch.is_grad_enabled() and q.requires_grad:
-            raise UnsupportedError(
-                "vea_torch.Cache computes no gradients: call the model under torch.no_grad()"
-            )
-        slots, padding = self.get_seq_length(), self._shared.padding
-        if slots and self.batch != len(q):
-            raise ValueError(f"the cache holds {self.batch} sequences, and this batch has {len(q)}")
-        step = padding.plan(slots, q.size(2), _text_in(mask, q.size(2), slots == 0))
-        whole = mask.description.asked.get("attention_mask") if isinstance(mask, LazyMask) else None
-        if (slots and whole is not None and whole.size(1) == q.size(2)) or self._repeats_the_text(step, k):
-            raise UnsupportedError(NEEDS_USE_CACHE)
-        if slots and whole is not None and not padding.agrees_with(whole, slots):
-            raise UnsupportedError(
-                "attention_mask hides or shows other tokens than when vea_torch.Cache took them"
-            )
-        if self._shared.has_windows and padding.would_leave_a_gap(slots, step.is_text):
-            raise UnsupportedError(
-                "a compiled step's window cannot count padding that follows text: pad on the left, "
-                "or give vea_torch.Cache no max_tokens"
-            )
-        self._check_room(step.longest)
-        return step
 
     def _join(self, step: Step | None, mask: Tensor | None) -> Step:
         """Checks that the first layer's plan holds for this one."""
@@ -324,35 +230,3 @@ class Layer(CacheLayerMixin):
             self.kv, self.is_initialized, self._slots, self._passes = None, False, 0, self._shared.passes
             if self.chooser:
                 self.chooser.reset()
-
-
-def _append(kv: KVCache, k: Tensor, v: Tensor, lens: Tensor | None) -> None:
-    kv.append(k.to(kv.dtype), v.to(kv.dtype), lens)
-
-
-def _decode(
-    kv: KVCache, q: Tensor, k: Tensor, v: Tensor, lens: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    if (dtype := kv.dtype) != v.dtype:
-        return _decode(kv, q.to(dtype), k.to(dtype), v.to(dtype), lens, options).to(v.dtype)
-    out: Tensor = kv.attention(q, k, v, lens, **options)
-    return out
-
-
-def _prefill(
-    kv: KVCache, call: Call, window: int | None, rows: TextFirst, options: dict[str, Any], request: Request
-) -> Tensor:
-    """Many queries on the cache's keys and on their own, by the kernel that a prompt takes."""
-    q, tokens = call.query, call.query.size(2)
-    places = (kv.lengths[:, None] + torch.arange(tokens, device=q.device))[:, None, :, None]
-    k, v = (
-        torch.nn.functional.pad(old.to(new.dtype), (0, 0, 0, tokens)).scatter_(2, places.expand_as(new), new)
-        for old, new in zip(kv.values(), call[1:3], strict=True)
-    )
-    lens: dict[str, Any] = {
-        "q_lens": rows.lens,
-        "kv_lens": kv.lengths + (tokens if rows.lens is None else rows.lens),
-    }
-    keywords = Keywords((-1 if window is None else window, 0), options["softcap"], options["sinks"], **lens)
-    seen = None if call.attn_mask is None else call.attn_mask[..., : k.size(2)]
-    return attend(Call(q, k, v, seen, scale=options["scale"], enable_gqa=True), keywords, request)[0]
