@@ -7,6 +7,7 @@ models with attn_implementation="vea". Both need Transformers. diffusion: some l
 
 import argparse
 import importlib
+import itertools
 import math
 import sys
 import warnings
@@ -18,13 +19,13 @@ from typing import Any, NamedTuple
 import torch
 import vea_torch
 from timer import by_turns, on_the_clock
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 PARTS = ("host", "swap", "models", "diffusion")
 ROUNDS = 7
 SHORT_ROUNDS = 35  # the host's speed drifts, so short passes take turns often
 CALLS = 200  # few enough for the GPU's queue to hold, so that the host never waits
-GROWING_CALLS = 10  # cuDNN may build a plan for each
 SIZES = (
     "num_hidden_layers",
     "hidden_size",
@@ -86,22 +87,22 @@ def host_time(device: str, count: int) -> None:
     }
     print_host_times("one small call", entries, count)
 
-    # No two calls have one length, even of two contenders, since PyTorch keeps a plan for each shape.
+    # cuDNN would build a plan for each length, which takes longer than thousands of calls.
+    flash = partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
     calls: dict[str, Callable[..., object]] = {"PyTorch": scaled_dot_product_attention}
     calls |= {name: partial(vea_torch.attention, variant=name) for name in ("hopper", "auto")}
-    count = min(count, GROWING_CALLS)
-    cache = torch.randn(2, 1, 1, 64 + len(calls) * (count + 1) * ROUNDS, 64, dtype=q.dtype, device=device)
-    query, steps = q[:, :, :1], iter([tuple(cache[..., :n, :]) for n in range(64, cache.size(3))])
+    cache = torch.randn(2, 1, 1, 65 + count, 64, dtype=q.dtype, device=device)
+    query, steps = q[:, :, :1], itertools.cycle([tuple(cache[..., :n, :]) for n in range(64, cache.size(3))])
 
     def step(attend: Callable[..., object]) -> object:
         return attend(query, *next(steps))
 
-    entries = {name: (nullcontext, partial(step, attend)) for name, attend in calls.items()}
-    print_host_times("a call with one more key than the last", entries, count)
+    entries = {name: (flash, partial(step, attend)) for name, attend in calls.items()}
+    print_host_times("a call with one more key than the last, beside PyTorch's flash kernel", entries, count)
 
 
 def print_host_times(what: str, entries: dict[str, tuple[Setting, Callable[[], object]]], count: int) -> None:
-    times = seconds_of(entries, count, waits=False)
+    times = seconds_of(entries, count, waits=False, rounds=SHORT_ROUNDS)
     print(f"The host's time for {what}")
     for name, seconds in times.items():
         print(

@@ -1,7 +1,7 @@
 """All that vea_torch uses of PyTorch's private names. A new PyTorch may need changes here, and only here."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _C: Any = torch._C
 _is_compiling = torch.compiler.is_compiling
+_count_dispatch_modes, _is_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _SDPA_KERNELS = {
     SDPBackend.MATH.value: "math",
     SDPBackend.FLASH_ATTENTION.value: "flash",
@@ -51,9 +52,7 @@ def is_ordinary(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if type(tensor) is not Tensor or tensor.is_neg():
             return False
-    return not (
-        _C._len_torch_dispatch_stack() or is_in_func_transform() or _C._is_tracing() or computes_tangents()
-    )
+    return not (_count_dispatch_modes() or is_in_func_transform() or _is_tracing() or computes_tangents())
 
 
 def sdpa_kernel_name(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool) -> str:
@@ -63,12 +62,36 @@ def sdpa_kernel_name(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_ca
     return _SDPA_KERNELS.get(choice, "cudnn")
 
 
+def sdpa_settings() -> Hashable:
+    """All but its arguments that decides how scaled_dot_product_attention runs on a GPU."""
+    return (
+        _C._get_cudnn_sdp_enabled(),
+        _C._get_flash_sdp_enabled(),
+        _C._get_mem_efficient_sdp_enabled(),
+        _C._get_deterministic_algorithms(),
+        is_autocasting() and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        *_C._get_sdp_priority_order(),
+    )
+
+
 # ---- Tensors and modules ----
 
 
-def current_raw_stream(gpu: int) -> int:
-    stream: int = _C._cuda_getCurrentRawStream(gpu)
-    return stream
+def _with_cuda(name: str) -> Any:
+    return getattr(_C, f"_cuda_{name}", None)  # a build for the CPU has none
+
+
+current_gpu: Callable[[], int] = _with_cuda("getDevice")
+current_raw_stream: Callable[[int], int] = _with_cuda("getCurrentRawStream")
+keep_the_gpu_busy: Callable[[int], None] = _with_cuda("sleep")  # for so many cycles
+
+# These take a half or a third of torch.empty's time, and use the current GPU.
+Empty = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # by shape, strides and dtype
+empty_on_cpu: Empty = _C._dynamo.guards._empty_strided_cpu
+empty_on_gpu: Empty = _C._dynamo.guards._empty_strided_cuda
+allocate_on_stream: Callable[[int, int], int] = _with_cuda("cudaCachingAllocator_raw_alloc")
+# Only work that comes later on that stream can get the memory.
+release_on_stream: Callable[[int], None] = _with_cuda("cudaCachingAllocator_raw_delete")
 
 
 def assert_on_the_device(condition: Tensor, message: str) -> None:
@@ -93,6 +116,10 @@ _libraries: list[Any] = []
 
 def set_key(is_on: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
+
+
+def is_key_on() -> bool:
+    return bool(_C._dispatch_tls_is_dispatch_key_included(_KEY))
 
 
 def register_under_key(operator: str, kernel: Callable[..., Tensor]) -> None:

@@ -1,4 +1,7 @@
 import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -74,6 +77,30 @@ def test_views_give_the_bits_of_copies_and_keep_their_order_in_memory():
     assert out.transpose(1, 2).is_contiguous()
     q, k, v = (tensor.transpose(2, 3) for tensor in random_qkv((1, 2, 32, 70)))
     assert same_bits(attention(q, k, v), attention(q.contiguous(), k.contiguous(), v.contiguous()))
+
+
+def test_a_call_does_not_depend_on_the_shapes_and_masks_of_earlier_ones():
+    choose, device = random.Random(0), "cuda" if torch.cuda.is_available() else "cpu"
+    sizes = {"queries": 20, "keys": 20, "v_dim": 32, "heads": 2, "mask_rows": 1, "offset": 0}
+    options = {"queries": 33, "keys": 150, "v_dim": 48, "heads": 4, "mask_rows": None, "offset": 1}
+    for _ in range(30):
+        name = choose.choice(list(sizes))
+        sizes[name], options[name] = options[name], sizes[name]
+        queries, keys, v_dim, heads, mask_rows, offset = sizes.values()
+        q, k, v, noise = (
+            torch.randn(*shape, channels + 8, dtype=torch.bfloat16, device=device)[..., offset:][
+                ..., :channels
+            ]
+            for *shape, channels in (
+                (1, heads, queries, 32),
+                (1, 1, keys, 32),
+                (1, 1, keys, v_dim),
+                (1, 1, mask_rows or queries, keys),
+            )
+        )
+        call = partial(attention, q, k, v, noise > -1, variant="hopper")
+        with ThreadPoolExecutor(1) as thread:  # which remembers no call
+            assert same_bits(call(), thread.submit(call).result()), sizes
 
 
 def test_empty_tensors_give_what_pytorch_gives():

@@ -84,6 +84,33 @@ def test_current_raw_stream():
         assert _pytorch.current_raw_stream(0) == stream.cuda_stream
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_quick_allocations_on_a_gpu():
+    empty = _pytorch.empty_on_gpu((2, 3), (1, 2), torch.float16)
+    assert (empty.stride(), empty.dtype, empty.get_device()) == (
+        (1, 2),
+        torch.float16,
+        _pytorch.current_gpu(),
+    )
+    before = torch.cuda.memory_allocated()
+    address = _pytorch.allocate_on_stream(4096, _pytorch.current_raw_stream(0))
+    assert torch.cuda.memory_allocated() == before + 4096
+    _pytorch.release_on_stream(address)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_empty_on_cpu():
+    empty = _pytorch.empty_on_cpu((2, 3), (1, 2), torch.float16)
+    assert (empty.shape, empty.stride(), empty.dtype) == ((2, 3), (1, 2), torch.float16)
+
+
+def test_sdpa_settings():
+    usual = _pytorch.sdpa_settings()
+    with sdpa_kernel(SDPBackend.MATH):
+        assert _pytorch.sdpa_settings() != usual
+    assert _pytorch.sdpa_settings() == usual
+
+
 def test_sdpa_kernel_name():
     q = torch.ones(1, 2, 8, 8)
     assert _pytorch.sdpa_kernel_name(q, q[:, :1], q[:, :1], None, True) == "flash"
@@ -100,8 +127,10 @@ def test_child_of_a_compiled_module():
 def test_a_kernel_under_the_key_serves_only_while_the_key_is_on():
     with vea_torch.record() as recording:
         _pytorch.set_key(False)
+        assert not _pytorch.is_key_on()
         scaled_dot_product_attention(X, X, X)
         _pytorch.set_key(True)
+        assert _pytorch.is_key_on()
         scaled_dot_product_attention(X, X, X + X)
     assert recording.calls == ["layers.0"] and (recording.tensors["layers.0.v"] == 2).all()
 

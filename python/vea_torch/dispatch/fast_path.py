@@ -28,16 +28,20 @@ def take(
 ) -> Result | None:
     """The call's result, if `learn` was given one of its kind. `settings` stands for its other arguments."""
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    if not is_ordinary(*tensors) or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+    if not is_ordinary(*tensors):
+        return None
+    if torch.is_grad_enabled() and (
+        q.requires_grad or k.requires_grad or v.requires_grad or tensors[-1].requires_grad
+    ):
         return None
     try:
         launch = _launches.known.get(_kind(q, k, v, mask, settings))
         if launch is None:
             return None
         if mask is not None:
-            mask = launch.set_tensor("mask" if mask.dtype == torch.bool else "bias", mask)
+            mask = launch.set_tensor("mask" if mask.dtype is torch.bool else "bias", mask)
         return launch.run(q, k, v, enable_gqa)
-    except (RuntimeError, TypeError, ValueError):
+    except (IndexError, RuntimeError, TypeError, ValueError):
         return None  # the long way broadcasts what the core refuses, or names what is wrong
 
 
