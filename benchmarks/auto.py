@@ -4,7 +4,7 @@
     python3 benchmarks/auto.py --fit auto.json > costs.json
 
 They run by turns, as CUDA graphs, and each output is checked against PyTorch's after a replay. The costs in
-python/vea_torch/dispatch need about a thousand draws.
+python/vea_torch/dispatch need about a thousand draws. auto chooses at a first call, before the capture.
 """
 
 import argparse
@@ -155,7 +155,7 @@ def fit(rows: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
     for row in rows:
         work = work_of(row)
         timings.setdefault(row["kernel"], []).append((work, row["pytorch"]))
-        if not auto.takes_fp32(work.queries, work.keys, work.head_dim):
+        if not work.is_in_fp32():
             for name in OURS:
                 timings.setdefault(name, []).append((work, row[name]))
     return {kernel: fit_kernel(kernel, timings[kernel]) for kernel in sorted(timings)}

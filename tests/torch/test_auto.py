@@ -3,16 +3,19 @@
 import pytest
 import torch
 import vea_torch
+from drawn import draw, exact
 from support import random_qkv, rel_l1, same_bits
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
-from vea_torch.dispatch import auto, costs
+from vea_torch.dispatch import auto, costs, trial, weighing
 from vea_torch.problem.keywords import NO_KEYWORDS, Keywords
 from vea_torch.problem.sdpa import Call
 from vea_torch.problem.types import Request
 
 UNNAMED = Request()
+WAYS = weighing.Ways(lambda request: request.variant or "hopper", lambda: "pytorch")
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def choice(monkeypatch):
             if isinstance(mask, tuple):
                 mask = torch.empty(mask[0], dtype=mask[1], device="cuda")
         call = Call(q, k, k, mask, 0.0, causal)
-        return auto.choose_for_call(call, Keywords(**keywords), auto.for_speed(request))
+        return auto.choose_for_call(call, Keywords(**keywords), request, WAYS)
 
     return choose
 
@@ -103,12 +106,83 @@ def test_counts_on_splits_only_where_they_are_allowed(reason):
     assert reason(shape, mask=mask, splits=1) == auto.SHAPE
 
 
+@pytest.fixture
+def timed_as(monkeypatch):
+    """Sets the times that a timing finds, in a new process as it were. Gives a list that counts timings."""
+    monkeypatch.setattr(auto, "is_ordinary", lambda *_: True)
+    monkeypatch.setattr(trial, "is_capturing", lambda _: False)
+
+    def set_times(**times):
+        def microseconds(ways, *_):
+            timings.append(ways)
+            return [times[way()] for way in ways]
+
+        timings = []
+        monkeypatch.setattr(trial, "microseconds", microseconds)
+        for module in (auto, weighing):
+            monkeypatch.setattr(module, "_choices", {})
+        return timings
+
+    return set_times
+
+
+TAKEN, LEFT = (2, 16, 16, 4096, 4096), (16, 16, 16, 512, 512)  # by the estimates, which doubt both
+
+
+@pytest.mark.parametrize(
+    ("shape", "hopper", "hopper_qk16", "outcome"),
+    [
+        (TAKEN, 80, 90, None),
+        (TAKEN, 101, 102, auto.SHAPE),
+        (TAKEN, 85, 103, auto.SHAPE),  # which would lose on large logits
+        (TAKEN, 80, 79, None),  # too little to overrule the estimates
+        (TAKEN, 80, 70, "hopper_qk16"),
+        (LEFT, 97, 97, auto.SHAPE),
+        (LEFT, 90, 90, "hopper_qk16"),
+        (LEFT, 80, 90, None),
+    ],
+)
+def test_a_timing_overrules_the_estimates_where_they_are_clearly_wrong(
+    choice, timed_as, shape, hopper, hopper_qk16, outcome
+):
+    timed_as(hopper=hopper, hopper_qk16=hopper_qk16, pytorch=100)
+    found = choice(shape)
+    assert (found if isinstance(found, str) else found.variant) == outcome
+
+
+def test_only_doubtful_calls_are_timed_and_similar_shapes_share_a_timing(choice, timed_as):
+    timings = timed_as(hopper=50, hopper_qk16=50, pytorch=100)
+    assert choice(LEFT, kernel="math").splits == "auto"
+    assert choice(TAKEN, mask=((2, 16, 4096, 4096), torch.float32)) == auto.BIAS and not timings
+    assert {choice((16, 16, 16, rows, rows)).variant for rows in range(481, 513)} == {"hopper_qk16"}
+    assert len(timings) == 1
+    choice((16, 16, 16, 513, 513))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        choice(LEFT)
+    assert len(timings) == 3
+
+
+@pytest.mark.parametrize("obstacle", ["a capture", "determinism", "a recording"])
+def test_where_no_timing_is_possible_the_estimates_choose_for_good(choice, timed_as, monkeypatch, obstacle):
+    timings = timed_as(hopper=50, hopper_qk16=50, pytorch=100)
+    owner, name = {
+        "a capture": (trial, "is_capturing"),
+        "determinism": (torch, "are_deterministic_algorithms_enabled"),
+        "a recording": (trial, "is_key_on"),
+    }[obstacle]
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *_: True)
+        assert choice(LEFT) == auto.SHAPE
+    assert choice((16, 16, 16, 511, 511)) == auto.SHAPE and not timings
+
+
 def test_a_compiled_choice_keeps_its_shapes_dynamic():
     graphs = []
 
     def choose(q, k):
         problem = auto.unchecked_problem(Call(q, k, k, is_causal=True), NO_KEYWORDS)
-        is_left = auto.compare("hopper", False, costs.describe_work(problem, False), "cudnn") is None
+        contest = weighing.Contest(costs.describe_work(problem, False), Request("hopper"), "hopper", "cudnn")
+        is_left = weighing.by_estimates(contest) is None
         return q.new_ones(1) * is_left
 
     compiled = torch.compile(
@@ -136,3 +210,20 @@ def test_what_pytorch_computes_is_not_spoiled_by_nan_past_a_length(softcap):
     q[0, :, 11:] = k[1, :, 7:] = v[1, :, 7:] = torch.nan
     assert same_bits(vea_torch.attention(q, k, v, **settings), want)
     assert want.isfinite().all()
+
+
+def test_with_a_keyword_of_veas_a_nan_reaches_only_the_rows_that_see_it():
+    checked = 0
+    for seed in range(25):
+        (q, k, v), keywords = draw(seed)
+        if keywords.keys() <= {"enable_gqa", "is_causal", "attn_mask"}:
+            continue
+        marks = torch.zeros_like(v)
+        marks[-1, -1, -20] = 1
+        sees_it = exact(q, k, marks, **keywords)[0] > 0
+        want = vea_torch.attention(q, k, v, **keywords, variant="auto").masked_fill(sees_it, torch.nan)
+        (k, v)[seed % 2][-1, -1, -20, 3] = torch.nan
+        got = vea_torch.attention(q, k, v, **keywords, variant="auto")
+        torch.testing.assert_close(got, want, equal_nan=True, msg=f"seed {seed}")
+        checked += bool(sees_it.any())
+    assert checked > 10

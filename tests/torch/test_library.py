@@ -9,12 +9,11 @@ import pytest
 import vea_torch
 from support import ROOT
 from vea_torch._core import ffi, lib, library
-from vea_torch.dispatch.auto import FP32_CHANNELS, FP32_KEYS, FP32_ROWS
-from vea_torch.problem.types import CAUSAL, DEFAULT_BLOCK_SIZE
+from vea_torch.dispatch.costs import FP32_CHANNELS, FP32_KEYS, FP32_ROWS
+from vea_torch.problem.types import CAUSAL
 
 
 def test_what_python_restates_is_as_in_the_header():
-    assert DEFAULT_BLOCK_SIZE == (lib.VEA_DEFAULT_BLOCK_ROWS, lib.VEA_DEFAULT_BLOCK_KEYS)
     codes = lib.VEA_NOT_CAUSAL, lib.VEA_TOP_LEFT, lib.VEA_BOTTOM_RIGHT
     assert [CAUSAL[code] for code in codes] == ["none", "top_left", "bottom_right"]
     limits = f"VEA_FEW_CHANNELS = {FP32_CHANNELS},", f"FEW_ROWS = {FP32_ROWS},", f"OF_FEW_ROWS = {FP32_KEYS} "

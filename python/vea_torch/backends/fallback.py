@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..problem.types import DEFAULT_BLOCK_SIZE, Problem, Request, Result, scale_of
+from ..problem.keywords import NO_KEYWORDS, Keywords
+from ..problem.masks import hiding_bias
+from ..problem.sdpa import Call, to_problem
+from ..problem.types import Problem, Request, Result, default_block_size, scale_of
 
 
 def places(starts: Tensor | None, lengths: Tensor | None, count: int, device: torch.device) -> list[Tensor]:
@@ -37,14 +40,14 @@ def visible(problem: Problem) -> Tensor | None:
             band = band & (ahead <= (right if pattern.causal == "none" else 0))
         seen = band if seen is None else seen & band
     if pattern.block_mask is not None:
-        rows, columns = pattern.block_size or DEFAULT_BLOCK_SIZE
+        rows, columns = pattern.block_size or default_block_size()
         blocks = pattern.block_mask[:, :, torch.arange(queries, device=q.device) // rows]
         blocks = blocks[..., torch.arange(keys, device=q.device) // columns]
         seen = blocks if seen is None else seen & blocks
     return seen
 
 
-def _unfused(problem: Problem, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+def _unfused(problem: Problem, seen: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v, pattern = problem
     dtype, group = torch.promote_types(q.dtype, torch.float32), q.size(1) // k.size(1)
     k, v = (x.to(dtype).repeat_interleave(group, 1) for x in (k, v))
@@ -54,8 +57,7 @@ def _unfused(problem: Problem, seen: Tensor | None) -> tuple[Tensor, Tensor]:
             logits = pattern.softcap * (logits / pattern.softcap).tanh()
         if pattern.bias is not None:
             logits = logits + pattern.bias
-        if seen is not None:
-            logits = logits.masked_fill(~seen, -torch.inf)
+        logits = logits.masked_fill(~seen, -torch.inf)
         if pattern.sinks is not None:
             logits = torch.cat([logits, pattern.sinks[:, None, None].expand(*logits.shape[:3], 1)], -1)
         if pattern.q_lens is not None:  # a padded row has no sink either
@@ -86,38 +88,59 @@ def causal_alone(problem: Problem) -> str | None:
     return "top_left" if q.size(-2) == k.size(-2) else causal
 
 
-def _without_padding(problem: Problem) -> Problem:
-    """Rows past a length may hold NaN, which a mask would not stop."""
+def _without_nonfinite_keys(problem: Problem, seen: Tensor) -> tuple[Problem, Tensor]:
+    """PyTorch's masks do not stop a NaN. So this clears such keys, and gives the rows that see one."""
     q, k, v, pattern = problem
+    is_finite = k.isfinite().all(-1, keepdim=True) & v.isfinite().all(-1, keepdim=True)
+    is_bad = (~is_finite[..., 0]).to(q.dtype).repeat_interleave(q.size(1) // k.size(1), 1)
+    if pattern.bias is not None:
+        seen = seen & (pattern.bias.to(q.dtype) > hiding_bias(q.dtype))
+    sees_one = torch.einsum("bhqk,bhk->bhq", seen.to(q.dtype), is_bad) > 0
+    if pattern.q_lens is not None:
+        q = q.where(
+            torch.arange(q.size(2), device=q.device)[:, None] < pattern.q_lens[:, None, None, None], 0
+        )
+    return Problem(q, k.where(is_finite, 0), v.where(is_finite, 0), pattern), sees_one
 
-    def cleared(x: Tensor, lengths: Tensor | None) -> Tensor:
-        if lengths is None:
-            return x
-        return x.where(torch.arange(x.size(2), device=x.device)[:, None] < lengths[:, None, None, None], 0)
 
-    return Problem(
-        cleared(q, pattern.q_lens), cleared(k, pattern.kv_lens), cleared(v, pattern.kv_lens), pattern
+def _fused(problem: Problem, mask: Tensor | None, is_causal: bool = False) -> Tensor:
+    q, k, v, pattern = problem
+    if pattern.bias is not None:
+        bias = pattern.bias.to(q.dtype)
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+    is_dense = mask is not None and not isinstance(mask, CausalBias)
+    if is_dense and q.size(1) != k.size(1):  # with both, PyTorch would take its slowest kernel
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    grouped = q.size(1) != k.size(1)
+    return scaled_dot_product_attention(
+        q, k, v, mask, 0.0, is_causal, scale=pattern.scale, enable_gqa=grouped
     )
 
 
 def run(problem: Problem, request: Request) -> Result:
-    q, k, v, pattern = problem = _without_padding(problem)
-    dtype = request.out_dtype or q.dtype
-    if pattern.softcap is not None or pattern.sinks is not None or request.return_lse:
-        out, lse = _unfused(problem, visible(problem))
-        return out.to(dtype), lse if request.return_lse else None
-    causal, mask = causal_alone(problem), None
-    is_causal = causal == "top_left"
-    is_chunk = causal == "bottom_right" and not torch.compiler.is_compiling()
-    if not is_causal and not is_chunk:
-        mask = visible(problem)
-    if pattern.bias is not None:
-        bias = pattern.bias.to(q.dtype)
-        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
-    if mask is not None and q.size(1) != k.size(1):  # with both, PyTorch would take its slowest kernel
-        k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
-    if is_chunk:
-        mask = causal_lower_right(q.size(2), k.size(2))
-    grouped = q.size(1) != k.size(1)
-    out = scaled_dot_product_attention(q, k, v, mask, 0.0, is_causal, scale=pattern.scale, enable_gqa=grouped)
-    return out.to(dtype), None
+    q, k, _, pattern = problem
+    dtype, causal = request.out_dtype or q.dtype, causal_alone(problem)
+    needs_scores = pattern.softcap is not None or pattern.sinks is not None or request.return_lse
+    if causal is not None and not needs_scores:  # a call of SDPA's own
+        if causal != "bottom_right":
+            mask = pattern.mask
+        elif torch.compiler.is_compiling():
+            mask = visible(problem)
+        else:
+            mask = causal_lower_right(q.size(2), k.size(2))
+        return _fused(problem, mask, causal == "top_left").to(dtype), None
+    seen = visible(problem)
+    if seen is None:
+        seen = q.new_ones((1, 1, 1, 1), dtype=torch.bool)
+    problem, is_spoiled = _without_nonfinite_keys(problem, seen.expand(-1, -1, -1, k.size(2)))
+    out, lse = _unfused(problem, seen) if needs_scores else (_fused(problem, seen), None)
+    if lse is not None:
+        lse = lse.masked_fill(is_spoiled, torch.nan) if request.return_lse else None
+    return out.masked_fill(is_spoiled[..., None], torch.nan).to(dtype), lse
+
+
+def by_pytorch(call: Call, keywords: Keywords = NO_KEYWORDS) -> Tensor:
+    if keywords is NO_KEYWORDS:
+        return scaled_dot_product_attention(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
+    problem, shape = to_problem(call, keywords)
+    return run(problem.on_one_device(), Request())[0].reshape(shape)

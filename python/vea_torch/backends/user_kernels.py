@@ -15,19 +15,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .._core import check, ffi, find_variant, lib, program
 from ..errors import UnsupportedError
-from ..problem.types import DEFAULT_BLOCK_SIZE, Backend, Pattern, Problem, Request, Result
+from ..problem.keywords import Keywords
+from ..problem.types import Backend, Pattern, Problem, Request, Result, default_block_size
 from . import fallback
 
-PASSED_AS_THEY_ARE = (
-    "window",
-    "softcap",
-    "sinks",
-    "block_mask",
-    "kv_lens",
-    "q_lens",
-    "cu_seqlens_q",
-    "cu_seqlens_k",
-)
 COMPILE = 'local name = vea.kernel(given); return require("vea.user_kernels.compile").registered[name]'
 
 
@@ -41,7 +32,7 @@ def _named_keywords(function: Callable[..., Any]) -> set[str]:
 def _needed_keywords(problem: Problem) -> dict[str, Any]:
     """As in PyTorch, `is_causal` means "top_left", and never comes with an `attn_mask`."""
     q, k, v, pattern = problem
-    needed = {name: getattr(pattern, name) for name in PASSED_AS_THEY_ARE}
+    needed = {name: getattr(pattern, name) for name in Keywords._fields}
     lengths = {name: needed[name] for name in ("kv_lens", "q_lens", "cu_seqlens_q", "cu_seqlens_k")}
     is_square = q.size(2) == k.size(2) and all(each is None for each in lengths.values())
     seen, bias = pattern.mask, pattern.bias
@@ -57,8 +48,8 @@ def _needed_keywords(problem: Problem) -> dict[str, Any]:
         bias = bias.to(q.dtype)
         seen = bias if seen is None else torch.where(seen, bias, -torch.inf)
     needed["attn_mask"] = seen
-    if pattern.block_size not in (None, DEFAULT_BLOCK_SIZE):
-        needed["block_size"] = pattern.block_size
+    if pattern.block_size == default_block_size():
+        del needed["block_size"]
     if pattern.scale is not None and abs(pattern.scale * q.size(3) ** 0.5 - 1) > 1e-12:
         needed["scale"] = pattern.scale
     needed["enable_gqa"] = q.size(1) != k.size(1) or None

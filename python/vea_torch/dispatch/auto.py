@@ -1,6 +1,7 @@
-"""variant="auto": whether vea or PyTorch is faster at a call. docs/pytorch.md has the figures behind it."""
+"""variant="auto": which calls vea takes, and why it leaves the others."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,28 +9,24 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._core import find_variant
-from .._pytorch import sdpa_kernel_name
+from .._pytorch import is_ordinary, sdpa_kernel_name, sdpa_settings
 from ..backends import fallback
 from ..errors import UnsupportedError
-from ..problem.keywords import Keywords
-from ..problem.quantizer import DEFAULTS
+from ..problem.keywords import NO_KEYWORDS, Keywords
 from ..problem.sdpa import Call
 from ..problem.types import Pattern, Problem, Request
-from . import costs
+from . import costs, weighing
 from .counts import SwapReport
+from .weighing import Contest, Ways
 
 NAME = "auto"
-WIDE = "hopper_qk16"
 
-LEAST_GAIN = 1.15  # that a call must be expected to make, since the costs miss by up to about that
-LEAST_INT8_GAIN = 1.05  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
-HOST_MICROSECONDS = 30  # no call is quicker than the host's work for it
-MASK_BUILDING_MICROSECONDS = 60  # for what SDPA can take only as a dense mask
-FP32_CHANNELS, FP32_ROWS, FP32_KEYS = 16, 16, 256  # as in guard.h: smaller calls take its slow FP32 kernel
+MOST_SIGNATURES = 1024
 JOB_ROWS = 64
 FEW_KEYS, FEW_PRODUCTS = 1024, 2**29  # under both of these, PyTorch too waits for the host
 
 ON_CPU = "auto: the tensors are not on a GPU"
+NO_ROWS = "auto: the tensors are nested, or have no rows"
 LITTLE_WORK = "auto: the call is too small to gain"
 ONE_QUERY = "auto: one query does not repay the quantizing of its keys"
 BIAS = "auto: PyTorch is as fast or faster with this bias"
@@ -39,13 +36,14 @@ report = SwapReport()
 """Counts the calls of `attention` and of Transformers with this variant, outside compiled code."""
 
 
-def count(reason: str | None) -> None:
+def count(outcome: object) -> None:
+    """A string says why PyTorch took the call."""
     if torch.compiler.is_compiling():
         return
-    if reason is None:
-        report.to_vea += 1
+    if isinstance(outcome, str):
+        report.reasons[outcome] += 1
     else:
-        report.reasons[reason] += 1
+        report.to_vea += 1
 
 
 def for_speed(request: Request) -> Request:
@@ -80,43 +78,18 @@ def quick_reason(q: Tensor, k: Tensor) -> str | None:
     """The commonest reasons to leave a call that SDPA takes as it is. Small calls cannot afford more."""
     if not q.is_cuda:
         return ON_CPU
-    if q.is_nested or k.is_nested or q.ndim < 2 or k.ndim < 2:
-        return "auto: the tensors are nested, or have no rows"
+    q_shape, k_shape = ((), ()) if q.is_nested or k.is_nested else (q.shape, k.shape)
+    if len(q_shape) < 2 or len(k_shape) < 2:
+        return NO_ROWS
     if q.dtype is torch.float32:  # at which PyTorch is slow at any size
         return None
-    queries, keys = q.size(-2), k.size(-2)
+    queries, keys = q_shape[-2], k_shape[-2]
     if queries == 1:
         return ONE_QUERY
     products = q.numel() * keys  # and a job of few rows costs as much as a full one
     if keys <= FEW_KEYS and products * max(queries, JOB_ROWS) <= FEW_PRODUCTS * queries:
         return LITTLE_WORK
     return None
-
-
-def takes_fp32(queries: int, keys: int, v_dim: int) -> bool:
-    return v_dim < FP32_CHANNELS or (queries < FP32_ROWS and keys <= FP32_KEYS)
-
-
-def compare(
-    ours: str, may_widen: bool, work: costs.Work, theirs: str, needs_dense_mask: bool = False
-) -> str | None:
-    """Our kernel for this work, or None for PyTorch's. `needs_dense_mask` says that it knows no band."""
-    if needs_dense_mask:
-        values = max(work.mask_values, work.queries * work.keys)
-        dense = work._replace(seen_keys=work.keys, is_triangle=False, mask_values=values, mask_has_rows=True)
-        their_time = costs.microseconds("efficient" if theirs == "flash" else theirs, dense)
-        their_time += MASK_BUILDING_MICROSECONDS
-    else:
-        their_time = costs.microseconds(theirs, work)
-    wide_time = costs.microseconds(WIDE, work)
-    our_time = wide_time if ours == WIDE else costs.microseconds(ours, work)
-    if may_widen and wide_time < our_time * LEAST_INT8_GAIN:
-        ours, our_time = WIDE, wide_time
-    # The guard gives most of a real model's heads 16 bits, and then too the call must not lose.
-    return ours if their_time >= max(our_time * LEAST_GAIN, wide_time, HOST_MICROSECONDS) else None
-
-
-_compare_once = functools.lru_cache(maxsize=1024)(compare)
 
 
 def pytorch_kernel(problem: Problem) -> str:
@@ -127,6 +100,8 @@ def pytorch_kernel(problem: Problem) -> str:
         name = "efficient" if is_wide else "cudnn"
     else:
         name = sdpa_kernel_name(q, k, v, pattern.attn_mask(), causal == "top_left")
+    if name == "flash" and causal is None:  # which takes no dense mask
+        return "efficient"
     return "flash" if name == "cudnn" and causal == "bottom_right" else name  # as a causal bias chooses
 
 
@@ -134,28 +109,28 @@ def _dtype_of(q: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else q.dtype
 
 
-def choose(problem: Problem, request: Request) -> Request | str:
+def choose(problem: Problem, request: Request, ways: Ways) -> Request | str:
     """What vea should run, or why PyTorch should. The problem may be unchecked, and of any rank."""
     q, k, v, pattern = problem
     if not q.is_cuda:
         return ON_CPU
+    request = for_speed(request)
     ours, largest, beyond = _support(request.kernel(), q.device.index)
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        return NO_ROWS
     if q.size(-1) > largest or v.size(-1) > largest:
         return str(beyond)
     if pattern.softcap is not None or pattern.sinks is not None or request.return_lse:
         return request  # PyTorch would hold all the scores in memory
     if q.numel() == 0 or k.numel() == 0:
         return LITTLE_WORK
-    if takes_fp32(q.size(-2), k.size(-2), v.size(-1)):
-        return SHAPE
     work = costs.describe_work(problem, _dtype_of(q).itemsize > 2, request.splits != 1)
-    needs_dense_mask = fallback.causal_alone(problem) is None
-    decide = compare if torch.compiler.is_compiling() else _compare_once
-    may_widen = request.variant is None and request.quantizer == DEFAULTS
-    chosen = decide(ours, may_widen, work, pytorch_kernel(problem), needs_dense_mask)
-    if chosen is None:
-        return BIAS if work.is_bias else SHAPE
-    return request if chosen == ours else request._replace(variant=chosen)
+    contest = Contest(work, request, ours, pytorch_kernel(problem))
+    if is_ordinary(q, k, v):
+        chosen = weighing.by_estimates_or_timing(contest, q.device, ways)
+    else:
+        chosen = weighing.by_estimates(contest)
+    return chosen or (BIAS if work.is_bias else SHAPE)
 
 
 def unchecked_problem(call: Call, keywords: Keywords) -> Problem:
@@ -170,7 +145,30 @@ def unchecked_problem(call: Call, keywords: Keywords) -> Problem:
     )
 
 
-def choose_for_call(call: Call, keywords: Keywords, request: Request) -> Request | str:
-    if keywords.softcap is None and keywords.sinks is None and (reason := quick_reason(call.query, call.key)):
+def _signature(call: Call, request: Request) -> Hashable:
+    q, k, v, mask = call[:4]
+    of_mask: Hashable = None
+    if isinstance(mask, CausalBias):
+        of_mask = mask.variant
+    elif mask is not None:
+        of_mask = mask.shape, mask.stride(), mask.dtype
+    layout = q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride()
+    return layout, q.dtype, q.get_device(), of_mask, call.is_causal, request, sdpa_settings()
+
+
+_choices: dict[Hashable, Request | str] = {}
+
+
+def choose_for_call(call: Call, keywords: Keywords, request: Request, ways: Ways) -> Request | str:
+    q, k, v = call[:3]
+    is_sdpas_own = keywords is NO_KEYWORDS or all(each is None for each in keywords)
+    if is_sdpas_own and (reason := quick_reason(q, k)):
         return reason
-    return choose(unchecked_problem(call, keywords), request)
+    if not is_sdpas_own or not is_ordinary(q, k, v):
+        return choose(unchecked_problem(call, keywords), request, ways)
+    signature = _signature(call, request)
+    if (choice := _choices.get(signature)) is None:
+        if len(_choices) >= MOST_SIGNATURES:
+            _choices.clear()
+        choice = _choices[signature] = choose(unchecked_problem(call, keywords), request, ways)
+    return choice

@@ -6,15 +6,18 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..backends import fallback
 from ..problem.types import Pattern, Problem
 
 FILE = Path(__file__).with_name("costs.json")
 COSTS: dict[str, dict[str, float]] = json.loads(FILE.read_text("utf-8"))
 MULTIPROCESSORS, TILE_KEYS = 132, 128
+ROUNDED_SIZES = "heads", "kv_heads", "queries", "keys", "seen_keys", "mask_values"
+FP32_CHANNELS, FP32_ROWS, FP32_KEYS = 16, 16, 256  # as in guard.h
 
 
 class Work(NamedTuple):
@@ -25,6 +28,7 @@ class Work(NamedTuple):
     queries: int
     keys: int
     head_dim: int
+    v_dim: int
     is_f32: bool
     seen_keys: int  # by the mean row, under a causal mask or a window
     is_triangle: bool = False  # so that jobs differ in length
@@ -37,6 +41,22 @@ class Work(NamedTuple):
     mask_has_heads: bool = False
     mask_is_unaligned: bool = False  # some row does not start on a multiple of 8 values
     mask_is_odd: bool = False  # or even of 2
+    is_unaligned: bool = False  # some row of Q, K or V does not start on a multiple of 8 values
+    band_is_dense: bool = False  # to PyTorch, which knows only the causal ones
+
+    def rounded(self) -> "Work":
+        sizes: Any = {name: _rounded(getattr(self, name)) for name in ROUNDED_SIZES}
+        return self._replace(**sizes)
+
+    def is_in_fp32(self) -> bool:
+        """The guard gives all of such work to its slow FP32 kernel, of which the costs know nothing."""
+        return self.v_dim < FP32_CHANNELS or (self.queries < FP32_ROWS and self.keys <= FP32_KEYS)
+
+
+def _rounded(size: int) -> int:
+    """Up, to one of eight steps in each power of two."""
+    dropped_bits = max(0, (size - 1).bit_length() - 4)
+    return -(-size >> dropped_bits) << dropped_bits
 
 
 def _seen_keys(pattern: Pattern, queries: int, keys: int) -> int:
@@ -58,8 +78,19 @@ def describe_work(problem: Problem, is_f32: bool, may_split: bool = True) -> Wor
     is_triangle = pattern.causal == "top_left" or (pattern.causal != "none" and 2 * queries > keys)
     seen = _seen_keys(pattern, queries, keys)
     work = Work(
-        math.prod(q[:-2]), math.prod(k[:-2]), queries, keys, q[-1], is_f32, seen, is_triangle, may_split
+        math.prod(q[:-2]),
+        math.prod(k[:-2]),
+        queries,
+        keys,
+        q[-1],
+        problem.v.size(-1),
+        is_f32,
+        seen,
+        is_triangle,
+        may_split,
     )
+    is_unaligned = any(x.size(-1) % 8 != 0 or x.stride(-2) % 8 != 0 or x.stride(-1) != 1 for x in problem[:3])
+    work = work._replace(is_unaligned=is_unaligned, band_is_dense=fallback.causal_alone(problem) is None)
     if mask is None:
         return work
     axes = [
@@ -91,30 +122,23 @@ class Load(NamedTuple):
     parts: int  # into which it splits the keys
 
 
-def _our_load(work: Work, tiles: int) -> Load:
-    """As core/variants/hopper.c and splits.c have it, roughly."""
-    groups = work.heads if work.mask_has_heads else work.kv_heads
-    heads, parts = _pieces(work.heads, groups), 1
-    if work.may_split and not work.is_triangle and 2 * work.queries <= work.keys:
-        full_jobs = work.kv_heads * _pieces(_pieces(work.heads, work.kv_heads) * work.queries, 192)
-        parts = max(1, min(tiles // 2, MULTIPROCESSORS // full_jobs))
-    shares_blocks = work.queries <= 32 and not work.is_bias
-    blocks = _pieces(heads, 64 // work.queries) if shares_blocks else heads * _pieces(work.queries, 64)
-    most_blocks = 3 if work.head_dim <= 128 else 2
-    jobs = max(_pieces(blocks, most_blocks), min(blocks, MULTIPROCESSORS // (groups * parts)))
-    return Load(groups * parts * jobs, groups * parts * blocks * 64, parts)
-
-
-def _their_load(kernel: str, work: Work, tiles: int) -> Load:
-    is_fused = kernel in ("cudnn", "flash")
-    if is_fused and work.queries == 1:
-        rows, jobs, may_split = 64, work.kv_heads, True
+def _load(kernel: str, work: Work, tiles: int) -> Load:
+    """In outline, as all these kernels do it. The fit makes up for each one's own rules."""
+    is_ours, is_fused = kernel.startswith("hopper"), kernel in ("cudnn", "flash")
+    shares_jobs = (is_ours and not work.mask_has_heads) or (is_fused and work.queries == 1)
+    groups = work.kv_heads if shares_jobs else work.heads
+    rows = _pieces(work.heads, groups) * work.queries
+    is_idle = groups * _pieces(rows, 64) < 1.6 * MULTIPROCESSORS
+    if is_ours:
+        may_split = work.may_split and not work.is_triangle and 2 * work.queries <= work.keys
+        job_rows, room = 192 if work.head_dim <= 128 else 128, MULTIPROCESSORS
     else:
-        may_split = kernel == "flash" and work.heads * _pieces(work.queries, 64) < 1.6 * MULTIPROCESSORS
-        rows = 128 if is_fused and not may_split else 64
-        jobs = work.heads * _pieces(work.queries, rows)
-    parts = max(1, min(tiles // 2, 2 * MULTIPROCESSORS // jobs)) if may_split else 1
-    return Load(jobs * parts, jobs * parts * min(work.queries, rows), parts)
+        may_split = shares_jobs or (kernel == "flash" and is_idle)
+        job_rows, room = 128 if is_fused and not may_split else 64, 2 * MULTIPROCESSORS
+    jobs = groups * _pieces(rows, job_rows)
+    parts = max(1, min(tiles // 2, room // jobs)) if may_split else 1
+    all_rows = groups * 64 * _pieces(rows, 64) if is_ours else jobs * min(rows, job_rows)
+    return Load(jobs * parts, all_rows * parts, parts)
 
 
 def _mask_counts(work: Work, size: str, loads: dict[str, float]) -> dict[str, float]:
@@ -137,10 +161,13 @@ def _mask_counts(work: Work, size: str, loads: dict[str, float]) -> dict[str, fl
 def counts(kernel: str, work: Work) -> dict[str, float]:
     """Values and scores are in millions. Jobs, steps and blocks' tiles are the busiest multiprocessor's."""
     all_tiles, is_ours = _pieces(work.keys, TILE_KEYS), kernel.startswith("hopper")
-    channels = 64 if work.head_dim <= 64 else 128 if work.head_dim <= 128 else 256
-    channels = 192 if 128 < work.head_dim <= 192 and not is_ours else channels
+    if work.band_is_dense and not is_ours:
+        values = max(work.mask_values, work.queries * work.keys)
+        work = work._replace(seen_keys=work.keys, is_triangle=False, mask_values=values, mask_has_rows=True)
+    widest = max(work.head_dim, work.v_dim)
+    channels = 64 if widest <= 64 else 128 if widest <= 128 else 192 if widest <= 192 and not is_ours else 256
     size = str(channels)
-    jobs, rows, parts = _our_load(work, all_tiles) if is_ours else _their_load(kernel, work, all_tiles)
+    jobs, rows, parts = _load(kernel, work, all_tiles)
     steps_a_job = min(_pieces(all_tiles, parts), work.seen_keys / TILE_KEYS / parts + 0.5)
     share = jobs / MULTIPROCESSORS
     waves = (
@@ -174,7 +201,7 @@ def counts(kernel: str, work: Work) -> dict[str, float]:
             "causal jobs": waves,
             "causal steps": steps,
         }
-    if work.is_f32:  # which a slower quantizer reads
+    if work.is_f32 or (is_ours and work.is_unaligned):  # which a slower quantizer reads
         names = (
             "calls",
             "q values",

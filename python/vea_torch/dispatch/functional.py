@@ -9,14 +9,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..backends import external
 from ..backends.external import VariantLike
+from ..backends.fallback import by_pytorch
 from ..errors import UnsupportedError
 from ..problem.keywords import NO_KEYWORDS, Integers, Keywords, check_splits, to_out_dtype
 from ..problem.quantizer import DEFAULTS, Quantizer
 from ..problem.sdpa import Call, to_problem
 from ..problem.types import Request, Result
 from . import auto, fast_path, routing
+from .weighing import Ways
 
-USUAL_AUTO = auto.for_speed(Request(auto.NAME))
+USUAL_AUTO = Request(auto.NAME)
 
 
 def to_request(
@@ -53,6 +55,19 @@ def attend(call: Call, keywords: Keywords, request: Request) -> Result:
     return fast_path.take(*call[:4], call.enable_gqa, settings) or _long_way(
         call, keywords, request, settings
     )
+
+
+def attend_if_faster(
+    call: Call, keywords: Keywords, request: Request, ways: Ways | None = None
+) -> Tensor | str:
+    """vea's result, or why PyTorch should take the call. With `ways`, `call` need only cost the same."""
+    if ways is None:
+        ways = Ways(lambda chosen: attend(call, keywords, chosen)[0], lambda: by_pytorch(call, keywords))
+    try:
+        choice = auto.choose_for_call(call, keywords, request, ways)
+        return choice if isinstance(choice, str) else ways.by_vea(choice)
+    except UnsupportedError as refusal:
+        return str(refusal)
 
 
 def attention(
@@ -96,9 +111,15 @@ def attention(
         keywords = Keywords(window, softcap, sinks, block_mask, block_size, *lengths)
     elif variant == auto.NAME and out_dtype is None and not return_lse:
         is_usual = quantizer is DEFAULTS and splits is None
-        request = USUAL_AUTO if is_usual else auto.for_speed(to_request(variant, quantizer, splits))
-        return _faster_of_the_two(
-            Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), request
+        request = USUAL_AUTO if is_usual else to_request(variant, quantizer, splits)
+        out = auto.quick_reason(query, key) or attend_if_faster(
+            Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), keywords, request
+        )
+        auto.count(out)
+        if not isinstance(out, str):
+            return out
+        return scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     else:
         settings = dropout_p, is_causal, scale, enable_gqa, variant, quantizer, splits, out_dtype, return_lse
@@ -109,21 +130,3 @@ def attention(
     is_as_given = settings is not None and request.variant is variant
     result = _long_way(call, keywords, request, settings) if is_as_given else attend(call, keywords, request)
     return result if return_lse else result[0]
-
-
-def _faster_of_the_two(call: Call, request: Request) -> Tensor:
-    """For a call that scaled_dot_product_attention takes as it is."""
-    query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa = call
-    choice = auto.choose_for_call(call, NO_KEYWORDS, request)
-    if not isinstance(choice, str):
-        try:
-            out = attend(call, NO_KEYWORDS, choice)[0]
-        except UnsupportedError as refusal:
-            choice = str(refusal)
-        else:
-            auto.count(None)
-            return out
-    auto.count(choice)
-    return scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )

@@ -31,8 +31,9 @@ class KeptKV:
     """Keeps `key` and `value`, [batch, KV heads, keys, channels], in the one form that its kernel needs.
 
     The guard reads the floats, so with it they are copied, and each call quantizes them. On a GPU, with no
-    other argument, a call that PyTorch is faster at goes there. Without the guard they are quantized once,
-    on the current stream. `hopper_qk16` then reads a 16-bit `key` where it is, so leave that unchanged.
+    variant, quantizer or attn_mask, a call that PyTorch is faster at goes there. Without the guard they are
+    quantized once, on the current stream. `hopper_qk16` then reads a 16-bit `key` where it is, so leave that
+    unchanged.
 
     `kv_lens`, or `key_mask` as booleans [batch, keys], says which keys count. The others are hidden in every
     call.
@@ -62,6 +63,9 @@ class KeptKV:
             key, value = key.clone(), value.clone()
         problem, _ = to_problem(Call(key[:, :, :1], key, value, mask), Keywords(kv_lens=kv_lens))
         problem = routing.ready(problem)
+        if is_guarded and problem.pattern.mask is not None:  # PyTorch's masks do not stop a NaN
+            is_seen = problem.pattern.mask.mT
+            problem = problem._replace(k=problem.k.where(is_seen, 0), v=problem.v.where(is_seen, 0))
         lengths = problem.pattern.kv_lens
         self._problem = problem._replace(
             pattern=problem.pattern._replace(kv_lens=None if lengths is None else lengths.clone())
@@ -122,13 +126,8 @@ class KeptKV:
             )
             pattern = pattern._replace(kv_lens=given)
         variant, quantizer, *_, kept = self._request
-        # With a mask or lengths, PyTorch would give NaN for a hidden key that holds one.
-        if (
-            variant is None
-            and quantizer == DEFAULTS
-            and k.is_cuda
-            and all(x is None for x in pattern.tensors())
-        ):
+        # PyTorch would give NaN for a key that holds one, if only this call's mask hides it.
+        if variant is None and quantizer == DEFAULTS and k.is_cuda and attn_mask is None:
             variant = auto.NAME
         request = to_request(variant, quantizer, splits, out_dtype, return_lse)._replace(kept=kept)
         result = routing.run(Problem(q, k, v, pattern), request)

@@ -9,6 +9,7 @@ from ..errors import UnsupportedError
 from ..problem.structs import check_problem
 from ..problem.types import Backend, Problem, Request, Result
 from . import auto
+from .weighing import Ways
 
 
 def _refusal(problem: Problem) -> str | None:
@@ -44,12 +45,13 @@ def ready(problem: Problem) -> Problem:
 
 
 def _run_faster(problem: Problem, request: Request) -> Result:
-    choice = _refusal(problem) or auto.choose(problem, auto.for_speed(request))
-    if isinstance(choice, str):
-        result, reason = fallback.run(ready(problem), request), choice
-    else:
-        result, reason = custom_op.run(problem, choice), None
-    auto.count(reason)
+    def by_pytorch() -> Result:
+        return fallback.run(ready(problem), request)
+
+    ways = Ways(lambda chosen: custom_op.run(problem, chosen)[0], by_pytorch)
+    choice = _refusal(problem) or auto.choose(problem, request, ways)
+    result = by_pytorch() if isinstance(choice, str) else custom_op.run(problem, choice)
+    auto.count(choice)
     return result
 
 

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from .._pytorch import set_key
-from ..backends import fallback
+from ..backends.fallback import by_pytorch
 from ..problem.keywords import NO_KEYWORDS, Keywords
-from ..problem.sdpa import Call, to_problem
-from ..problem.types import Request
+from ..problem.sdpa import Call
 
 
 @dataclass(eq=False)
@@ -46,13 +44,6 @@ def is_on() -> bool:
     if per_thread.settings is not None and not torch.compiler.is_compiling() and per_thread.handlers:
         use(per_thread.handlers)
     return per_thread.settings is not None
-
-
-def by_pytorch(call: Call, keywords: Keywords) -> Tensor:
-    if keywords is NO_KEYWORDS:
-        return scaled_dot_product_attention(*call[:6], scale=call.scale, enable_gqa=call.enable_gqa)
-    problem, shape = to_problem(call, keywords)
-    return fallback.run(problem.on_one_device(), Request())[0].reshape(shape)
 
 
 def offer(call: Call, keywords: Keywords = NO_KEYWORDS, site: str = "", is_rehearsal: bool = False) -> Tensor:

@@ -18,10 +18,11 @@ from torch.nn.attention.bias import CausalVariant
 from torch.nn.functional import scaled_dot_product_attention
 
 from .._pytorch import is_being_traced, register_under_key, set_key, wrap_causal_bias
+from ..backends.fallback import by_pytorch
 from ..problem import masks
 from ..problem.keywords import NO_KEYWORDS
 from ..problem.sdpa import Call
-from .handlers import Handler, by_pytorch, offer, per_thread, use
+from .handlers import Handler, offer, per_thread, use
 
 
 class Shared:

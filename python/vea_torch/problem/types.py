@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core import lib
 from .quantizer import DEFAULTS, Quantizer
 
 CAUSAL = ("none", "top_left", "bottom_right")  # as in vea_causal
-DEFAULT_BLOCK_SIZE = (64, 128)  # as in vea.h, which torch.compile cannot read
 
 
 class Pattern(NamedTuple):
@@ -86,6 +86,11 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, problem: Problem, request: Request) -> Result:
         """Gives `out` in any float dtype. NotImplementedError refuses the call."""
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, unused-ignore]
+def default_block_size() -> tuple[int, int]:
+    return lib.VEA_DEFAULT_BLOCK_ROWS, lib.VEA_DEFAULT_BLOCK_KEYS
 
 
 def scale_of(scale: float | None, head_dim: int) -> float:

@@ -14,7 +14,7 @@ from ..backends.external import VariantLike
 from ..backends.recipe import Recipe
 from ..dispatch import auto
 from ..dispatch.counts import SwapReport
-from ..dispatch.functional import attend, to_request
+from ..dispatch.functional import attend, attend_if_faster, to_request
 from ..interception import compiled
 from ..interception.handlers import Handler
 from ..interception.intercept import intercept
@@ -108,14 +108,12 @@ class Swap:
         request = self._request_for(call, site)
         if isinstance(request, str):
             return request
-        if self._must_gain(call.query):
-            request = auto.choose_for_call(call, keywords, auto.for_speed(request))
-            if isinstance(request, str):
-                return request
-        if request.variant is None and (reason := auto.missing_default(call.query)):
-            return reason
         if is_in_func_transform():
             return TRANSFORMED
+        if self._must_gain(call.query):
+            return attend_if_faster(call, keywords, request)
+        if request.variant is None and (reason := auto.missing_default(call.query)):
+            return reason
         try:
             return attend(call, keywords, request)[0]
         except NotImplementedError as refusal:

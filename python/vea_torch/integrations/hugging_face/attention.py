@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ...dispatch import auto
-from ...dispatch.functional import attend
+from ...dispatch.functional import attend, attend_if_faster
+from ...dispatch.weighing import Ways
 from ...errors import UnsupportedError
 from ...interception import compiled, handlers
 from ...problem.keywords import NO_KEYWORDS, Keywords
@@ -51,10 +52,12 @@ def _with_band(call: Call, band: Band) -> tuple[Call, Keywords]:
         attn_mask=None if padding is None else padding[..., : band.keys],
         is_causal=is_causal,
     )
-    return call, Keywords(None if is_causal or band.window == (-1, -1) else band.window)
+    return call, NO_KEYWORDS if is_causal or band.window == (-1, -1) else Keywords(band.window)
 
 
-def _with_bias(call: Call, bias: Tensor) -> Call:
+def _with_bias(call: Call, bias: Tensor | None) -> Call:
+    if bias is None:
+        return call
     mask, bias = call.attn_mask, bias[..., : call.key.size(2)]
     if mask is not None:
         bias = torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else bias + mask
@@ -64,20 +67,34 @@ def _with_bias(call: Call, bias: Tensor) -> Call:
 def _with_cheapest_mask(call: Call, description: Description | None) -> tuple[Call, Keywords]:
     if description is not None and description.band is not None and call.query.size(2) > 1:
         return _with_band(call, description.band)
-    return _with_dense_mask(call, description), Keywords()
+    return _with_dense_mask(call, description), NO_KEYWORDS
 
 
-def _reason_to_leave(
-    call: Call, description: Description | None, bias: Tensor | None, request: Request
-) -> str | None:
+def _by_transformers(
+    module: nn.Module, call: Call, description: Description | None, bias: Tensor | None
+) -> Tensor:
+    """As attn_implementation="sdpa" computes it."""
+    call = _with_dense_mask(call, description)
+    arguments: dict[str, Any] = {"is_causal": call.is_causal, "position_bias": bias}
+    out: Tensor = sdpa_attention_forward(module, *call[:5], call.scale, **arguments)[0]
+    return out
+
+
+def _attend_if_faster(
+    module: nn.Module, call: Call, description: Description | None, bias: Tensor | None, request: Request
+) -> Tensor | str:
     if call.dropout_p > 0 or (torch.is_grad_enabled() and call.query.requires_grad):
         return "auto: training"
     if reason := auto.quick_reason(call.query, call.key):
         return reason
-    call, keywords = _with_cheapest_mask(call, description)
-    call = call if bias is None else call._replace(attn_mask=bias[..., : call.key.size(2)])
-    choice = auto.choose_for_call(call, keywords, auto.for_speed(request))
-    return choice if isinstance(choice, str) else None
+    cheapest, keywords = _with_cheapest_mask(call, description)
+    ways = Ways(
+        lambda chosen: attend(_with_bias(cheapest, bias), keywords, chosen)[0],
+        lambda: _by_transformers(module, call, description, bias),
+    )
+    # Merging a bias with the mask would be wasted on a call that is left.
+    sketch = cheapest if bias is None else cheapest._replace(attn_mask=bias[..., : cheapest.key.size(2)])
+    return attend_if_faster(sketch, keywords, request, ways)
 
 
 def attention(
@@ -113,18 +130,18 @@ def attention(
             return out.transpose(1, 2).contiguous(), None
     description, is_offered = _unread(attention_mask, query, key), handlers.is_on()
 
-    may_leave = request.variant == auto.NAME and not is_offered and softcap is None and s_aux is None
-    if may_leave and (reason := _reason_to_leave(call, description, position_bias, request)):
-        auto.count(reason)
-        call = _with_dense_mask(call, description)
-        arguments = {"is_causal": call.is_causal, "position_bias": position_bias}
-        return sdpa_attention_forward(module, *call[:5], scaling, **arguments)  # type: ignore[no-any-return, arg-type, unused-ignore]
+    if request.variant == auto.NAME and not is_offered and softcap is None and s_aux is None:
+        out = _attend_if_faster(module, call, description, position_bias, request)
+        auto.count(out)
+        if isinstance(out, str):
+            return _by_transformers(module, call, description, position_bias), None
+        return out.transpose(1, 2).contiguous(), None
 
     call, keywords = _with_cheapest_mask(call, description)
-    if position_bias is not None:
-        call = _with_bias(call, position_bias)
-    keywords = keywords._replace(softcap=softcap, sinks=s_aux)
-    if call.attn_mask is None and all(field is None for field in keywords):
-        keywords = NO_KEYWORDS
+    call = _with_bias(call, position_bias)
+    if (
+        call.attn_mask is not None or softcap is not None or s_aux is not None
+    ):  # SDPA may not take it as it is
+        keywords = keywords._replace(softcap=softcap, sinks=s_aux)
     out = compiled.offer_anywhere(call, keywords) if is_offered else attend(call, keywords, request)[0]
     return out.transpose(1, 2).contiguous(), None

@@ -1,0 +1,52 @@
+"""Timing a few ways to compute one call, on the current stream."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._pytorch import is_key_on, keep_the_gpu_busy
+from ..problem.masks import is_capturing
+
+ROUNDS = 3
+SAMPLE_MICROSECONDS, MOST_REPEATS = 400, 8
+HEAD_START_CYCLES = 2_000_000  # about 1 ms, in which the host queues a sample, so its own time is left out
+
+Way = Callable[[], object]
+
+
+def is_possible(device: torch.device) -> bool:
+    """A capture cannot wait, a timing may differ between runs, and `record` would see the extra calls."""
+    return not (is_capturing(device) or torch.are_deterministic_algorithms_enabled() or is_key_on())
+
+
+def _queue_sample(way: Way, repeats: int) -> tuple[Any, Any]:
+    event: Any = torch.cuda.Event
+    start, stop = event(enable_timing=True), event(enable_timing=True)
+    keep_the_gpu_busy(HEAD_START_CYCLES)
+    start.record()
+    for _ in range(repeats):
+        way()
+    stop.record()
+    return start, stop
+
+
+def _fits_in_memory(way: Way) -> bool:
+    try:
+        way()
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def microseconds(ways: Sequence[Way], device: torch.device, expected: float) -> list[float]:
+    """The least time of each on the GPU, by turns, or infinity if it lacks the memory. This waits."""
+    repeats = min(MOST_REPEATS, math.ceil(SAMPLE_MICROSECONDS / expected))
+    least = dict.fromkeys(ways, math.inf)
+    with torch.cuda.device(device):
+        able = [way for way in least if _fits_in_memory(way)]  # which also loads the kernels
+        for way, (start, stop) in [(way, _queue_sample(way, repeats)) for way in able * ROUNDS]:
+            stop.synchronize()
+            least[way] = min(least[way], 1e3 * start.elapsed_time(stop) / repeats)
+    return [least[way] for way in ways]
