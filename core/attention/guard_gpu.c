@@ -2,6 +2,7 @@
 
 #include "fail.h"
 #include "guard/full_shape.h"
+#include "quantize/gpu_sample.h"
 #include "variants/variant.h"
 
 VEA_EMBEDDED_IMAGE(full);
@@ -51,4 +52,17 @@ vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu,
     own = *launches;
     vea_assign_blocks(&own, true);
     return launch_each(&own, gpu, stream, false);
+}
+
+bool vea_is_all_full(const vea_launch *launch) {
+    const bool has_few_numbers = launch->v_dim < VEA_FEW_CHANNELS || launch->kv_len < VEA_FEW_KEYS ||
+                                 (launch->q_len < VEA_FEW_ROWS && launch->kv_len <= VEA_KEYS_OF_FEW_ROWS);
+    return has_few_numbers && !launch->mask.q_lens && !launch->mask.cu_seqlens_q; /* so no block is empty */
+}
+
+vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
+    vea_guarded_launches own = *launches;
+    VEA_TRY(vea_sample_on_gpu(vea_first_launch(&own), &own.screen, NULL, gpu, stream));
+    own.qk16.guard.found = &own.qk16.guard.blocks->reasons; /* the first block's are those of all */
+    return launch_full(&own, gpu, stream);
 }

@@ -9,4 +9,10 @@
 vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu, void *stream,
                               bool after_quantizer);
 
+/* Whether the sizes alone show that the screen gives every block to full precision. */
+bool vea_is_all_full(const vea_launch *launch);
+
+/* Enqueues the screen and the FP32 kernel, which is all that such a call needs. */
+vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu, void *stream);
+
 #endif

@@ -163,7 +163,10 @@ static vea_status attend_on_gpu(vea_staged *staged, const vea_problem *problem,
     if (call->hiding_bias != 0)
         launch.tile_map.hiding_bias = call->hiding_bias;
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));
-    if (guard.problem) {
+    if (guard.problem && vea_is_all_full(&launch)) {
+        const vea_guarded_launches launches = vea_guard_launches(&guard, &launch);
+        VEA_TRY(vea_launch_all_full(&launches, gpu, call->stream));
+    } else if (guard.problem) {
         vea_guarded_launches launches = vea_guard_launches(&guard, &launch);
         VEA_TRY(vea_quantize_second_on_gpu(&guard, &launches, call->stream));
         VEA_TRY(

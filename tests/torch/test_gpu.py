@@ -1,9 +1,11 @@
 """The module on a GPU. `python3 tests/torch/test_gpu.py` runs it where there is no pytest."""
 
 import ctypes
+import math
 import os
 import unittest
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import torch
@@ -17,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 # support has put the package on the path.
 from vea_torch import KeptKV, Quantizer, UnsupportedError, attention, bench, swap, variants
 from vea_torch._core import check, ffi, lib
-from vea_torch.dispatch import auto
+from vea_torch.dispatch import auto, trial, weighing
 from vea_torch.flash import flash_attn_varlen_func
 
 HOPPERS = ("hopper", "hopper_qk16")
@@ -146,6 +148,19 @@ class OnHopper(unittest.TestCase):
                         got, want = got[0], want[0]
                     self.assertTrue(same_bits(got, want))
 
+    def test_a_call_that_is_all_for_fp32_gives_the_bits_of_the_model(self):
+        for seed in range(40):
+            (q, k, v), keywords = draw(seed, (torch.bfloat16, torch.float16, torch.float32)[seed % 3])
+            tensors = q, k, v[..., :8]
+            keywords |= {"variant": HOPPERS[seed % 2], "splits": (None, 2, "auto")[seed % 7 % 3]}
+            want, want_lse = attention(*tensors, **keywords, return_lse=True)
+            got, lse = attention(*(x.cuda() for x in tensors), **moved(keywords), return_lse=True)
+            self.assertTrue(same_bits(got, want) and lse_difference(lse.cpu(), want_lse) < 1e-5, seed)
+        for queries, keys in ((1, 200), (15, 256), (15, 257), (16, 200), (100, 2), (100, 3)):
+            tensors = random_qkv((2, 4, queries, 64), (2, 2, keys, 64), dtype=torch.bfloat16)
+            got = attention(*(x.cuda() for x in tensors), enable_gqa=True)
+            self.assertTrue(same_bits(got, attention(*tensors, enable_gqa=True)), (queries, keys))
+
     def test_masks_need_no_wait_and_a_graph_replays_new_ones(self):
         tensors, key = on_gpu((2, 4, 300, 64)), torch.arange(300, device="cuda")
         for variant in HOPPERS:
@@ -229,6 +244,20 @@ class OnHopper(unittest.TestCase):
                 want = attention(q, k, v, enable_gqa=True, variant=variant, kv_lens=lengths)
                 self.assertTrue(same_bits(got, want), (variant, lengths))
 
+    def test_a_nan_in_a_hidden_kept_key_stays_hidden_whichever_takes_the_call(self):
+        q, k, v = on_gpu((2, 4, 20, 64), (2, 4, 90, 64))
+        is_text = torch.arange(90, device="cuda").expand(2, -1) < 70
+        want = pytorch_attention(q, k[:, :, :70], v[:, :, :70])
+        k[:, :, 70:] = v[:, :, 70:] = torch.nan
+        auto.report.clear()
+        for got in (
+            KeptKV(k, v, key_mask=is_text).attention(q),
+            KeptKV(k, v, kv_lens=[70, 70]).attention(q),
+            KeptKV(k, v).attention(q, is_text[:, None, None]),
+        ):
+            self.assertLess(rel_l1(got, want), 0.05)
+        self.assertGreater(auto.report.to_pytorch, 0)
+
     def test_swap_takes_a_causal_bias(self):
         tensors, bias = on_gpu((1, 4, 100, 64), (1, 4, 300, 64)), causal_lower_right(100, 300)
         with swap("hopper") as report:
@@ -248,6 +277,31 @@ class OnHopper(unittest.TestCase):
         self.assertEqual((1, {auto.LITTLE_WORK: 1}), (report.to_vea, report.reasons))
         for got in (swapped, both(), torch.compile(both, fullgraph=True, backend="aot_eager")()):
             self.assertTrue(all(same_bits(*pair) for pair in zip(got, want, strict=True)))
+
+    def test_auto_times_a_doubtful_call_once_and_then_repeats_its_bits_without_waiting(self):
+        tensors, graph = on_gpu((3, 11, 1100, 128)), torch.cuda.CUDAGraph()
+        self.enterContext(mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, math.inf)))
+        with mock.patch.object(trial, "microseconds", wraps=trial.microseconds) as timing:
+            first = attention(*tensors, variant="auto")
+            torch.cuda._sleep(SPIN_CYCLES)
+            second = attention(*tensors, variant="auto")
+            self.assertFalse(torch.cuda.current_stream().query())
+            with torch.cuda.graph(graph):
+                replayed = attention(*tensors, variant="auto")
+                unseen = attention(*(x[:2] for x in tensors), variant="auto")
+            with swap() as report:
+                pytorch_attention(*tensors)
+                pytorch_attention(*(x[:, :7] for x in tensors), dropout_p=0.5)
+        graph.replay()
+        self.assertEqual((2, 2), (timing.call_count, report.to_vea + report.to_pytorch))
+        self.assertTrue(same_bits(first, second) and same_bits(first, replayed))
+        self.assertLess(rel_l1(unseen, pytorch_attention(*tensors)[:2]), 0.05)
+
+    def test_a_timing_ranks_the_ways_and_outlives_one_that_lacks_memory(self):
+        ways = [partial(torch.cuda._sleep, cycles) for cycles in (10**6, 10**4)]
+        ways.append(partial(torch.empty, 2**45, device="cuda"))
+        slow, quick, impossible = trial.microseconds(ways, torch.device("cuda", 0), 100)
+        self.assertTrue(0 < quick < slow < impossible == math.inf)
 
     def test_with_no_variant_named_swap_takes_only_the_calls_that_gain(self):
         large, small = on_gpu((2, 16, 4096, 128)), on_gpu((1, 4, 64, 128))
