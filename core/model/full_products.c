@@ -80,70 +80,111 @@ VEA_ALWAYS_INLINE float rounded_to_f16(float x) {
     return (x + large) - large;
 }
 
-/* Takes part number `part` from each of the `rests`. */
-VEA_ALWAYS_INLINE void take_part(number_format format, int32_t part, float *restrict rests, int32_t count,
+/* Takes part number `part` from each of the `rests`. Says whether any of them counts. */
+VEA_ALWAYS_INLINE bool take_part(number_format format, int32_t part, float *restrict rests, int32_t count,
                                  float *restrict significands, int32_t *restrict exponents) {
     const bool is_f16 = format.least_exponent == VEA_F16_LEAST_EXPONENT;
     const uint32_t rounds = part > 0 || format.is_weight;
-#pragma omp simd
+    int32_t counts = 0;
+#pragma omp simd reduction(| : counts)
     for (int32_t i = 0; i < count; i++) {
         const uint32_t bits = vea_f32_bits(rests[i]);
         const float as_bf16 = vea_f32_from_bits((bits + rounds * (0x7fff + (bits >> 16 & 1))) & 0xffff0000U);
         const float taken = is_f16 ? rounded_to_f16(rests[i]) : as_bf16;
         rests[i] -= taken;
         exponents[i] = take_apart(taken, format.least_exponent, &significands[i]);
+        counts |= exponents[i] != NO_EXPONENT;
     }
+    return counts;
 }
 
-/* Rows of sums, one line for each column. Term t of column c is lines[t] times values[t * step + c * stride].
- */
-typedef struct product {
-    vea_line *sums, *lines;
+/* One side of a product. Term t of its line n is values[t * step + n * stride] * factor. */
+typedef struct operand {
     const float *values;
-    int32_t columns, terms, step, stride;
-    number_format left, right;
-    float factor; /* of the lines */
-} product;
+    int32_t lines, step, stride;
+    number_format format;
+    float factor;
+} operand;
 
-VEA_ALWAYS_INLINE void multiply_rows(const product *job, vea_span span) {
+/* Sets a run of sums for each line of `each`, with a lane for each line of `across`. The instruction is the
+ * same for either side, so only the order of the parts tells which is Q or P. */
+VEA_ALWAYS_INLINE void multiply_across(float *sums, int64_t pitch, const operand across, const operand each,
+                                       int32_t all_terms, bool across_is_left) {
     static vea_parts_step *const by_path[] =
         VEA_BY_PATH(add_plainly, vea_add_parts_avx2, vea_add_parts_avx512);
     vea_parts_step *const add_step = by_path[vea_cpu_path_in_use()];
-    const int32_t rows = (int32_t)vea_pieces(span.to - span.from, LANES) * LANES;
-    for (int32_t column = 0; column < job->columns; column++)
-        memset(&job->sums[column][span.from], 0, rows * sizeof(float));
-    for (int32_t first = 0; first < job->terms; first += STEP) {
-        const int32_t terms = vea_smaller(job->terms - first, STEP);
+    const int32_t lanes = (int32_t)vea_pieces(across.lines, LANES) * LANES;
+    const int32_t left_parts = (across_is_left ? across : each).format.parts,
+                  right_parts = (across_is_left ? each : across).format.parts;
+    for (int32_t line = 0; line < each.lines; line++)
+        memset(sums + line * pitch, 0, lanes * sizeof(float));
+    for (int32_t first = 0; first < all_terms; first += STEP) {
+        const int32_t terms = vea_smaller(all_terms - first, STEP);
         vea_left_part a[MOST_PARTS];
+        bool a_counts[MOST_PARTS] = {0};
         for (int32_t term = 0; term < STEP; term++) {
             float rests[ROWS] = {0};
-            for (int32_t row = span.from; row < span.to && term < terms; row++)
-                rests[row - span.from] = job->lines[first + term][row] * job->factor;
-            for (int32_t i = 0; i < job->left.parts; i++)
-                take_part(job->left, i, rests, rows, a[i].significands[term], a[i].exponents[term]);
+            for (int32_t line = 0; line < across.lines && term < terms; line++)
+                rests[line] =
+                    across.values[(first + term) * across.step + line * across.stride] * across.factor;
+            for (int32_t i = 0; i < across.format.parts; i++)
+                a_counts[i] |=
+                    take_part(across.format, i, rests, lanes, a[i].significands[term], a[i].exponents[term]);
         }
-        for (int32_t column = 0; column < job->columns; column++) {
+        for (int32_t line = 0; line < each.lines; line++) {
             float rests[STEP] = {0};
+            vea_right_part b[MOST_PARTS];
+            bool b_counts[MOST_PARTS] = {0};
             for (int32_t term = 0; term < terms; term++)
-                rests[term] = job->values[(first + term) * job->step + column * job->stride];
-            for (int32_t j = 0; j < job->right.parts; j++) {
-                vea_right_part b;
-                take_part(job->right, j, rests, STEP, b.significands, b.exponents);
-                for (int32_t i = 0; i < job->left.parts && i + j < MOST_PARTS; i++)
-                    add_step(&job->sums[column][span.from], rows, &a[i], &b);
+                rests[term] = each.values[(first + term) * each.step + line * each.stride] * each.factor;
+            for (int32_t i = 0; i < each.format.parts; i++)
+                b_counts[i] = take_part(each.format, i, rests, STEP, b[i].significands, b[i].exponents);
+            for (int32_t j = 0; j < right_parts; j++) {
+                /* A step of zeros only turns -0 into 0, which the next one would too. */
+                const bool is_last = first + terms == all_terms && j + 1 == right_parts;
+                for (int32_t i = 0; i < left_parts && i + j < MOST_PARTS; i++) {
+                    const int32_t of_a = across_is_left ? i : j, of_b = across_is_left ? j : i;
+                    if (is_last || (a_counts[of_a] && b_counts[of_b]))
+                        add_step(sums + line * pitch, lanes, &a[of_a], &b[of_b]);
+                }
             }
         }
     }
 }
 
-VEA_ON_EVERY_PATH(multiply, multiply_rows, (const product *job, vea_span span), (job, span))
+VEA_ON_EVERY_PATH(multiply_lines, multiply_across,
+                  (float *sums, int64_t pitch, operand across, operand each, int32_t terms,
+                   bool across_is_left),
+                  (sums, pitch, across, each, terms, across_is_left))
+
+/* Sets the rows of `sums`, which has a line for each column. A few rows would leave most lanes empty, so then
+ * the columns take them. */
+static void multiply(vea_line *sums, int32_t first_row, operand rows, operand columns, int32_t terms) {
+    if (rows.lines >= LANES) {
+        multiply_lines(&sums[0][first_row], VEA_Q_TILE_ROWS, rows, columns, terms, true);
+        return;
+    }
+    for (int32_t first = 0; first < columns.lines; first += ROWS) {
+        float turned[LANES][ROWS];
+        operand some = columns;
+        some.values += first * columns.stride;
+        some.lines = vea_smaller(columns.lines - first, ROWS);
+        multiply_lines(turned[0], ROWS, some, rows, terms, false);
+        for (int32_t column = 0; column < some.lines; column++)
+            for (int32_t row = 0; row < rows.lines; row++)
+                sums[first + column][first_row + row] = turned[row][column];
+    }
+}
+
+static operand rows_of(vea_line *lines, vea_span rows, number_format format, float factor) {
+    return (operand){&lines[0][rows.from], rows.to - rows.from, VEA_Q_TILE_ROWS, 1, format, factor};
+}
 
 void vea_full_scores(vea_q_tile *q_tile, vea_span rows) {
     const number_format format = format_of(q_tile, false);
     const int32_t channels = q_tile->launch->head_dim;
-    multiply(&(product){q_tile->qk, q_tile->wide_q, q_tile->wide_k[0], q_tile->real_keys, channels, 1,
-                        VEA_MAX_CHANNELS, format, format, 1},
-             rows);
+    const operand keys = {q_tile->wide_k[0], q_tile->real_keys, 1, VEA_MAX_CHANNELS, format, 1};
+    multiply(q_tile->qk, rows.from, rows_of(q_tile->wide_q, rows, format, 1), keys, channels);
     /* What is not finite was left out. An infinity's later parts are NaN. */
     for (int32_t channel = 0; channel < channels; channel++) {
         bool queries_are_finite = true;
@@ -162,9 +203,9 @@ void vea_full_values(vea_q_tile *q_tile, vea_span rows, vea_line *weights) {
     const bool is_f16 = q_tile->launch->wide_k.type == VEA_FLOATS_F16;
     const float factor = is_f16 ? f16_weight : 1;
     const int32_t channels = q_tile->launch->v_dim;
-    multiply(&(product){q_tile->pv, weights, q_tile->wide_v[0], channels, q_tile->real_keys, VEA_MAX_CHANNELS,
-                        1, format_of(q_tile, true), format_of(q_tile, false), factor},
-             rows);
+    const operand values = {q_tile->wide_v[0], channels, VEA_MAX_CHANNELS, 1, format_of(q_tile, false), 1};
+    multiply(q_tile->pv, rows.from, rows_of(weights, rows, format_of(q_tile, true), factor), values,
+             q_tile->real_keys);
     for (int32_t channel = 0; channel < channels && is_f16; channel++)
         for (int32_t row = rows.from; row < rows.to; row++)
             q_tile->pv[channel][row] /= factor;
