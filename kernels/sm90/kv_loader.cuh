@@ -112,7 +112,8 @@ __device__ __forceinline__ void raise_k_steps(Place<S::CONSUMERS> &place, const 
         const bool visits = exists && Step::kind(step.kinds, consumer);
         const uint32_t largest = __reduce_max_sync(ALL_LANES, visits ? own : 0),
                        count = __popc(__ballot_sync(ALL_LANES, visits));
-        if (BlockPlace &block = place.blocks[consumer]; lane() == 0) {
+        // A consumer that has no tile left may be reading these already.
+        if (BlockPlace &block = place.blocks[consumer]; lane() == 0 && count) {
             block.k_step = higher(block.k_step, __uint_as_float(largest));
             block.visited_tiles += count;
         }
