@@ -4,43 +4,45 @@
 #include "cpu/tasks.h"
 #include "fail.h"
 #include "mask/pattern.h"
+#include "sm90/shape.h"
 #include "tensor/view.h"
 #include "variants/variant.h"
 
-/* The count with the least time, by a model of an H100 or H200 whose unit is one tile's time. Its constants
- * are part of the arithmetic, since the count decides the bits. */
+/* Splitting decides the bits, so it goes by a model of an H100 or H200 whatever the GPU is. */
+enum { MULTIPROCESSORS = 132 };
+
+/* The waves that so many jobs of `job_blocks` blocks take. Where SMs would be idle a job gets fewer blocks,
+ * and its tiles go faster. */
+static double count_waves(int64_t jobs, int64_t job_blocks) {
+    const int64_t rest_blocks = vea_pieces(jobs % MULTIPROCESSORS * job_blocks, MULTIPROCESSORS),
+                  whole = jobs / MULTIPROCESSORS;
+    return (double)whole + (rest_blocks ? ((double)rest_blocks + 1.5) / ((double)job_blocks + 1.5) : 0);
+}
+
+/* The count with the least time, whose unit is one tile's. */
 static int32_t automatic_splits(const vea_mask *mask, int32_t padded_v_dim) {
-    enum {
-        MULTIPROCESSORS = 132,
-        BLOCK_ROWS = 64,
-        JOB_BLOCKS = 3,
-        TILE_KEYS = 128,
-        JOB_COST = 2,
-        MERGE_COST = 4
-    };
-    const double merged_bytes_a_unit = 1e6;
+    enum { JOB_COST = 2, MERGE_COST = 4 };
+    const double merged_rows_a_unit = 310, merged_bytes_a_unit = 2e6;
     const int64_t rows = vea_pieces(mask->q_len, mask->cu_seqlens_q ? mask->sequences : 1);
     const int64_t keys = vea_pieces(mask->kv_len, mask->cu_seqlens_q ? mask->sequences : 1);
     const int64_t tiles =
-        vea_pieces((int64_t)fmin((double)keys, (double)rows + mask->left + mask->right), TILE_KEYS);
+        vea_pieces((int64_t)fmin((double)keys, (double)rows + mask->left + mask->right), HOPPER_TILE_KEYS);
     if (!mask->from_end || 2 * rows > keys) /* such jobs are many, or differ in length */
         return 1;
     const int64_t groups = (int64_t)mask->sequences * mask->kv_heads;
-    const int64_t blocks = vea_pieces(rows * (mask->heads / mask->kv_heads), BLOCK_ROWS);
-    const int64_t jobs = groups * vea_pieces(blocks, JOB_BLOCKS);
-    const double part_cost =
-        4.0 * mask->batch * mask->heads * mask->q_len * padded_v_dim / merged_bytes_a_unit;
+    const int64_t blocks = vea_pieces(rows * (mask->heads / mask->kv_heads), HOPPER_BLOCK_ROWS);
+    const int64_t jobs = groups * vea_pieces(blocks, HOPPER_JOB_BLOCKS);
+    const int64_t job_blocks = blocks < HOPPER_JOB_BLOCKS ? blocks : HOPPER_JOB_BLOCKS;
+    const double all_rows = (double)mask->batch * mask->heads * mask->q_len;
+    const double merge_cost = MERGE_COST + all_rows / merged_rows_a_unit,
+                 part_cost = 4 * all_rows * padded_v_dim / merged_bytes_a_unit;
     int32_t best = 1;
     double least = INFINITY;
     for (int32_t parts = 1;
          parts <= tiles && parts <= MULTIPROCESSORS && jobs * (parts - 1) < 4 * MULTIPROCESSORS; parts++) {
-        /* Where SMs would be idle a job gets fewer blocks, and its tiles go faster. */
-        const double most = fmin((double)blocks, JOB_BLOCKS);
-        const double pace =
-            (fmin((double)vea_pieces(groups * blocks * parts, MULTIPROCESSORS), most) + 1.5) / (most + 1.5);
-        const double cost = pace * (double)(vea_pieces(jobs * parts, MULTIPROCESSORS) *
-                                            (vea_pieces(tiles, parts) + JOB_COST)) +
-                            (parts > 1 ? MERGE_COST + parts * part_cost : 0);
+        const double cost =
+            count_waves(jobs * parts, job_blocks) * (double)(vea_pieces(tiles, parts) + JOB_COST) +
+            (parts > 1 ? merge_cost + parts * part_cost : 0);
         best = cost < least ? parts : best;
         least = fmin(cost, least);
     }

@@ -8,13 +8,14 @@ enum {
     HOPPER_BLOCK_ROWS = 64, /* a warpgroup's */
     HOPPER_WARP_ROWS = 16,
     HOPPER_TILE_KEYS = 128,
+    HOPPER_JOB_BLOCKS = 3,    /* of the usual job, by which the core estimates times */
     HOPPER_BOX_CHANNELS = 64, /* of 16 bits, as many as a tensor map can swizzle */
     HOPPER_SHARED_BYTES = 227 * 1024,
     HOPPER_MERGE_THREADS = 128 /* a warp merges the parts of one row */
 };
 
 /* The warpgroups that compute. They share each K and V tile, and one more warpgroup feeds them. */
-#define HOPPER_CONSUMERS(dim, wide) ((dim) > ((wide) ? 128 : 192) ? 2 : 3)
+#define HOPPER_CONSUMERS(dim, wide) ((dim) > ((wide) ? 128 : 192) ? 2 : HOPPER_JOB_BLOCKS)
 #define HOPPER_THREADS(dim, wide) (128 * (HOPPER_CONSUMERS(dim, wide) + 1))
 
 /* A row of Q or K lies in subtiles as wide as a tensor map can swizzle. */
