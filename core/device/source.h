@@ -13,13 +13,19 @@ static inline vea_floats vea_floats_of(const vea_tensor *tensor, vea_layout layo
                         (int32_t)tensor->dtype};
 }
 
-/* Whether a row of 16-bit values can be fetched 16 bytes at a time, by threads or by a tensor map. */
-static inline bool vea_is_read_in_runs(const vea_tensor *tensor) {
-    bool fits =
-        vea_dtype_size(tensor->dtype) == 2 && tensor->stride[3] == 1 && (uintptr_t)tensor->data % 16 == 0;
+/* Whether a row of 16-bit values can be fetched 16 bytes at a time, by threads or by a tensor map. `counts`
+ * are those of the first three axes. */
+static inline bool vea_floats_have_runs(const vea_floats *floats, const int64_t counts[3]) {
+    bool fits = (floats->type == VEA_FLOATS_F16 || floats->type == VEA_FLOATS_BF16) &&
+                floats->stride[3] == 1 && (uintptr_t)floats->data % 16 == 0;
     for (int32_t axis = 0; axis < 3; axis++)
-        fits &= tensor->shape[axis] == 1 || (tensor->stride[axis] > 0 && tensor->stride[axis] % 8 == 0);
+        fits &= counts[axis] == 1 || (floats->stride[axis] > 0 && floats->stride[axis] % 8 == 0);
     return fits;
+}
+
+static inline bool vea_is_read_in_runs(const vea_tensor *tensor) {
+    const vea_floats floats = vea_floats_of(tensor, VEA_BHND);
+    return vea_floats_have_runs(&floats, tensor->shape);
 }
 
 #endif

@@ -2,22 +2,23 @@
 
 #include "cpu/tasks.h"
 #include "device/gpu.h"
+#include "device/source.h"
 #include "fail.h"
 
 VEA_EMBEDDED_IMAGE(sample);
 
-static bool is_read_in_runs(const vea_floats *floats, int32_t channels, int32_t type) {
-    const int64_t *stride = floats->stride;
-    return floats->type == type && type != VEA_FLOATS_F32 && stride[3] == 1 &&
-           (uintptr_t)floats->data % 16 == 0 &&
-           (stride[0] | stride[1] | stride[2] | channels) % VEA_QUANTIZE_RUN == 0;
+static bool has_whole_runs(const vea_floats *floats, int32_t type, const int64_t shape[4]) {
+    return floats->type == type && vea_floats_have_runs(floats, shape) && shape[3] % VEA_QUANTIZE_RUN == 0;
 }
 
 static const char *entry_for(const vea_launch *launch, const vea_screen_job *screen) {
     const int32_t type = screen->v.type;
-    if (!is_read_in_runs(&screen->v, launch->v_dim, type) ||
-        !is_read_in_runs(&screen->k, launch->head_dim, type) ||
-        (screen->q.data && !is_read_in_runs(&screen->q, launch->head_dim, type)))
+    const int64_t batch = launch->batch, kv_heads = launch->kv_heads, keys = launch->kv_len;
+    if (!has_whole_runs(&screen->v, type, (int64_t[]){batch, kv_heads, keys, launch->v_dim}) ||
+        !has_whole_runs(&screen->k, type, (int64_t[]){batch, kv_heads, keys, launch->head_dim}) ||
+        (screen->q.data &&
+         !has_whole_runs(&screen->q, type,
+                         (int64_t[]){batch, launch->heads, launch->q_len, launch->head_dim})))
         return "vea_sample_any";
     return type == VEA_FLOATS_BF16 ? "vea_sample_bf16" : "vea_sample_f16";
 }
