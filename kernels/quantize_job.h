@@ -61,7 +61,7 @@ typedef struct vea_quantize_job {
 enum {
     VEA_FUSED_PIPELINES = 3,
     VEA_FUSED_THREADS = 640,
-    VEA_FUSED_BOX_CHANNELS = 64,      /* V comes in swizzled boxes of so many */
+    VEA_FUSED_BOX_CHANNELS = 64,      /* K and V come in swizzled boxes of so many */
     VEA_FUSED_CHANGED_CHANNELS = 128, /* its registers can balance and rotate no more */
     VEA_FUSED_SHARED_BYTES = 208 * 1024
 };

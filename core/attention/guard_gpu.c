@@ -7,7 +7,7 @@
 
 VEA_EMBEDDED_IMAGE(full);
 
-static vea_status launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
+vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
     vea_launch launch = launches->qk16;
@@ -38,7 +38,7 @@ static vea_status launch_each(vea_guarded_launches *launches, int32_t gpu, void 
         launches->qk16.progress = launches->int8.progress;
     }
     VEA_TRY(vea_variant_launch(&vea_hopper_qk16, &launches->qk16, gpu, stream, after_quantizer));
-    return launch_full(launches, gpu, stream);
+    return vea_launch_full(launches, gpu, stream);
 }
 
 vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu, void *stream,
@@ -64,5 +64,5 @@ vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu
     vea_guarded_launches own = *launches;
     VEA_TRY(vea_sample_on_gpu(vea_first_launch(&own), &own.screen, NULL, gpu, stream));
     own.qk16.guard.found = &own.qk16.guard.blocks->reasons; /* the first block's are those of all */
-    return launch_full(&own, gpu, stream);
+    return vea_launch_full(&own, gpu, stream);
 }

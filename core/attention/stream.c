@@ -6,6 +6,7 @@
 #include "attention/guard_gpu.h"
 #include "attention/plan.h"
 #include "attention/problem_copy.h"
+#include "attention/short.h"
 #include "attention/workspace.h"
 #include "cpu/rows.h"
 #include "device/bad_lengths.h"
@@ -160,6 +161,10 @@ static vea_status attend_on_gpu(vea_staged *staged, const vea_problem *problem,
     VEA_TRY(lay_out_workspace(staged, &guard, call->workspace));
     const vea_tensor out = vea_view_by_head(call->out, problem->layout);
     vea_launch launch = vea_staged_launch(staged, &out, &call->lse);
+    int32_t job_blocks;
+    VEA_TRY(vea_choose_short(staged, problem, &launch, &job_blocks));
+    if (job_blocks)
+        return vea_attend_short(staged, &guard, problem, &launch, job_blocks, call->stream);
     if (call->hiding_bias != 0)
         launch.tile_map.hiding_bias = call->hiding_bias;
     VEA_TRY(vea_sort_tiles_on_gpu(&launch, gpu, call->stream));

@@ -52,14 +52,13 @@ typedef struct vea_boxed_tensor {
     const void *data;
     int32_t element_bytes;       /* 1 or 2 */
     int64_t shape[4], stride[4]; /* in elements; the first stride is 1 */
-    int32_t box[4];
-    bool unswizzled; /* or else a box's rows have 64 or 128 bytes */
+    int32_t box[4];              /* its rows have 64 or 128 bytes, and are swizzled */
 } vea_boxed_tensor;
 
 /* 16-bit values whose rows are aligned. `shape` and `box` start with the channels. */
 static inline vea_boxed_tensor vea_box_floats(const vea_floats *floats, const int64_t shape[4],
                                               const int32_t box[3]) {
-    vea_boxed_tensor tensor = {floats->data, 2, {shape[0]}, {1}, {box[0], box[1], box[2], 1}, false};
+    vea_boxed_tensor tensor = {floats->data, 2, {shape[0]}, {1}, {box[0], box[1], box[2], 1}};
     for (int32_t axis = 1; axis < 4; axis++) {
         tensor.shape[axis] = shape[axis];
         tensor.stride[axis] = shape[axis] > 1 ? floats->stride[3 - axis] : box[0];

@@ -1,11 +1,12 @@
 #include "quantize/gpu_fused.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 #include "cpu/tasks.h"
 #include "fail.h"
 #include "quantize/gpu_sample.h"
+#include "sm90/shape.h"
+#include "system/setting.h"
 
 VEA_EMBEDDED_IMAGE(fused);
 
@@ -31,14 +32,14 @@ static bool can_fuse(const vea_launch *launch, const vea_quantize_job *job) {
 /* Attention gains from starting beside the quantizer only if its last jobs need not wait for it. Times are
  * those of one SM of an H100 or H200, in microseconds. */
 static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors) {
-    enum { BLOCK_ROWS = 64, JOB_BLOCKS = 3, START = 4, SOON_DONE = 600 };
+    enum { START = 4, SOON_DONE = 600 };
     const int32_t sequences = launch->mask.sequences;
     const vea_sequence mean = {.rows = (int32_t)vea_pieces((int64_t)launch->batch * launch->q_len, sequences),
                                .keys =
                                    (int32_t)vea_pieces((int64_t)launch->batch * launch->kv_len, sequences)};
     const vea_span seen =
         vea_tiles_of(vea_band(&launch->mask, &mean, mean.rows / 2, mean.rows / 2), VEA_QUANTIZE_ROWS);
-    const double blocks = (double)sequences * launch->heads * mean.rows / BLOCK_ROWS,
+    const double blocks = (double)sequences * launch->heads * mean.rows / HOPPER_BLOCK_ROWS,
                  width = (job->channels + 32) / 160.0;
     const double attending = blocks * (0.46 * (seen.to - seen.from) + 1) * width;
     const double tiles =
@@ -48,33 +49,25 @@ static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *j
     /* On all SMs it runs at the memory's speed. On a few, narrow tiles are no quicker. */
     const int32_t some = multiprocessors / (quantizing < SOON_DONE || launch->q_recipe.factors ? 3 : 4);
     const double in_turn = (1.3 * quantizing * width + attending) / multiprocessors + START;
-    const double last_job = attending / fmax(blocks / JOB_BLOCKS / 2, multiprocessors);
+    const double last_job = attending / fmax(blocks / HOPPER_JOB_BLOCKS / 2, multiprocessors);
     return launch->splits == 1 && quantizing * fmax(width, 1) / some + last_job < in_turn ? some
                                                                                           : multiprocessors;
 }
 
 vea_status vea_choose_fused(const vea_launch *launch, const vea_quantize_job *job, int32_t multiprocessors,
                             bool is_followed, int32_t *taken) {
-    const char *asked = getenv("VEA_QUANTIZER_SMS");
-    long count = is_followed ? fastest_count(launch, job, multiprocessors) : multiprocessors;
-    if (asked && *asked) {
-        char *end;
-        count = strtol(asked, &end, 10);
-        if (*end || count < 0 || count > multiprocessors)
-            return vea_fail(VEA_INVALID, "VEA_QUANTIZER_SMS must be a whole number from 0 to %d",
-                            multiprocessors);
-    }
-    *taken = can_fuse(launch, job) ? (int32_t)count : 0;
+    int32_t count = is_followed ? fastest_count(launch, job, multiprocessors) : multiprocessors;
+    VEA_TRY(vea_read_setting("VEA_QUANTIZER_SMS", multiprocessors, &count));
+    *taken = can_fuse(launch, job) ? count : 0;
     return VEA_OK;
 }
 
 static vea_status map_keys(int32_t gpu, const vea_launch *launch, const vea_quantize_job *job, bool is_v,
                            vea_tensor_map *map) {
-    vea_boxed_tensor tensor = vea_box_floats(
+    const vea_boxed_tensor tensor = vea_box_floats(
         is_v ? &job->v : &job->k,
         (int64_t[]){is_v ? launch->v_dim : launch->head_dim, launch->kv_len, launch->kv_heads, launch->batch},
-        (int32_t[]){is_v ? VEA_FUSED_BOX_CHANNELS : job->channels, VEA_QUANTIZE_ROWS, 1});
-    tensor.unswizzled = !is_v;
+        (int32_t[]){VEA_FUSED_BOX_CHANNELS, VEA_QUANTIZE_ROWS, 1});
     return vea_gpu_tensor_map(gpu, &tensor, map);
 }
 

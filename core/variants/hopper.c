@@ -1,7 +1,9 @@
 /* `hopper` and `hopper_qk16`: wgmma, TMA and persistent blocks. */
+#include "variants/hopper.h"
+
 #include "cpu/tasks.h"
+#include "device/source.h"
 #include "fail.h"
-#include "sm90/shape.h"
 #include "variants/variant.h"
 
 VEA_EMBEDDED_IMAGE(hopper);
@@ -27,17 +29,23 @@ static vea_status map_rows(int32_t gpu, const vea_launch *launch, const int8_t *
     return vea_gpu_tensor_map(gpu, &tensor, map);
 }
 
-/* Sets plain_output too. */
-static vea_status map_output(int32_t gpu, const vea_launch *launch, hopper_plan *plan) {
+static vea_floats output_of(const vea_launch *launch) {
     const int64_t *stride = launch->out_stride;
+    return (vea_floats){launch->out, {stride[0], stride[1], stride[2], 1}, launch->out_type};
+}
+
+bool vea_hopper_can_map_output(const vea_launch *launch) {
+    const vea_floats out = output_of(launch);
+    return vea_floats_have_runs(&out, (int64_t[]){launch->batch, launch->heads, launch->q_len}) &&
+           launch->v_dim % 8 == 0;
+}
+
+vea_status vea_hopper_map_output(int32_t gpu, const vea_launch *launch, vea_tensor_map *map) {
+    const vea_floats floats = output_of(launch);
     const vea_boxed_tensor out =
-        vea_box_floats(&(vea_floats){.data = launch->out, .stride = {stride[0], stride[1], stride[2]}},
-                       (int64_t[]){launch->v_dim, launch->q_len, launch->heads, launch->batch},
+        vea_box_floats(&floats, (int64_t[]){launch->v_dim, launch->q_len, launch->heads, launch->batch},
                        (int32_t[]){HOPPER_BOX_CHANNELS, HOPPER_WARP_ROWS, 1});
-    plan->plain_output = launch->out_type != VEA_FLOATS_F32 && !launch->v_mean && launch->splits == 1 &&
-                         plan->block_heads == 1 && (uintptr_t)launch->out % 16 == 0 &&
-                         (out.stride[1] | out.stride[2] | out.stride[3] | launch->v_dim) % 8 == 0;
-    return plan->plain_output ? vea_gpu_tensor_map(gpu, &out, &plan->out) : VEA_OK;
+    return vea_gpu_tensor_map(gpu, &out, map);
 }
 
 static vea_status map_bias(int32_t gpu, const vea_launch *launch, hopper_bias *mapped) {
@@ -48,14 +56,13 @@ static vea_status map_bias(int32_t gpu, const vea_launch *launch, hopper_bias *m
                             .row_mask = stride[2] ? -1 : 0,
                             .head_mask = stride[1] ? -1 : 0,
                             .batch_mask = stride[0] ? -1 : 0};
-    if (!mapped->streams || stride[3] != 1 || (uintptr_t)bias->data % 16 ||
-        (stride[0] | stride[1] | stride[2]) & (INT64_MIN | 7))
+    const int64_t counts[] = {stride[0] ? launch->batch : 1, stride[1] ? launch->heads : 1,
+                              stride[2] ? launch->q_len : 1};
+    if (!mapped->streams || !vea_floats_have_runs(bias, counts))
         return VEA_OK;
     const int32_t rows = stride[2] ? HOPPER_WARP_ROWS : 1;
     const vea_boxed_tensor tensor =
-        vea_box_floats(bias,
-                       (int64_t[]){launch->kv_len, stride[2] ? launch->q_len : 1,
-                                   stride[1] ? launch->heads : 1, stride[0] ? launch->batch : 1},
+        vea_box_floats(bias, (int64_t[]){launch->kv_len, counts[2], counts[1], counts[0]},
                        (int32_t[]){HOPPER_BOX_CHANNELS, rows, 1});
     mapped->box_bytes = rows * HOPPER_BOX_CHANNELS * sizeof(uint16_t);
     return vea_gpu_tensor_map(gpu, &tensor, &mapped->map);
@@ -74,21 +81,21 @@ static vea_status map_tensors(int32_t gpu, const vea_launch *launch, hopper_plan
                                 .box = {HOPPER_TILE_KEYS, (int32_t)dim, 1, 1}};
     VEA_TRY(vea_gpu_tensor_map(gpu, &v, &plan->v));
     VEA_TRY(map_bias(gpu, launch, &plan->bias));
-    return map_output(gpu, launch, plan);
+    plan->plain_output =
+        vea_hopper_can_map_output(launch) && !launch->v_mean && launch->splits == 1 && plan->block_heads == 1;
+    return plan->plain_output ? vea_hopper_map_output(gpu, launch, &plan->out) : VEA_OK;
 }
 
 /* Heads share jobs only if they visit the same tiles, and a block only if nothing ties its rows to their
  * usual threads. */
 static void share_heads(const vea_launch *launch, hopper_plan *plan) {
     const vea_mask *mask = &launch->mask;
-    const vea_row_scales *pools = &launch->q_scale;
-    const bool codes_q = !launch->q && !vea_has_wide_qk(launch);
     const bool alone = mask->cu_seqlens_q || vea_varies_along(mask, 1);
     /* The screen treats a KV head's heads alike, but the guard's later reasons may part them. */
     const bool parts_heads = launch->guard.needs || launch->guard.skips & VEA_SMALL_QK16_RESULT ||
                              (launch->guard.blocks && launch->q_len >= VEA_FEW_ROWS); /* judged by the warp */
     plan->group_heads = alone ? 1 : launch->heads / launch->kv_heads;
-    plan->pooled_rows = !codes_q || launch->q_len <= pools->ways ? 1 : pools->span / pools->ways;
+    plan->pooled_rows = vea_hopper_pooled_rows(launch);
     plan->block_heads = 1;
     for (int32_t heads = 2; heads <= HOPPER_BLOCK_ROWS / launch->q_len; heads++)
         if (plan->group_heads % heads == 0 && plan->pooled_rows == 1 && !mask->bias.data &&
@@ -96,14 +103,6 @@ static void share_heads(const vea_launch *launch, hopper_plan *plan) {
             plan->block_heads = heads;
     plan->head_multiplier = plan->block_heads > 1 ? (int32_t)vea_pieces(1 << 16, launch->q_len) : 0;
     plan->q_box_rows = plan->block_heads > 1 ? launch->q_len : HOPPER_BLOCK_ROWS;
-}
-
-static hopper_divisor divisor_of(int64_t value) {
-    uint32_t shift = 0;
-    while (INT64_C(1) << shift < value)
-        shift++;
-    return (hopper_divisor){(uint32_t)value, (uint32_t)((((INT64_C(1) << shift) - value) << 32) / value + 1),
-                            shift};
 }
 
 static bool needs_full_jobs(const vea_launch *launch) {
@@ -129,7 +128,7 @@ static void cut_last_jobs(const vea_launch *launch, int32_t multiprocessors, hop
         rest && are_alike && plan->jobs / multiprocessors < MOST_WAVES && !needs_full_jobs(launch);
     const int32_t shares = cuts ? vea_smaller(multiprocessors / rest, plan->job_blocks) : 1;
     plan->whole_jobs = plan->jobs - (shares > 1 ? rest : 0);
-    plan->cut_jobs = divisor_of(rest ? rest : 1);
+    plan->cut_jobs = vea_hopper_divisor(rest ? rest : 1);
     plan->first_cut_blocks = plan->job_blocks + 1 - shares;
     plan->jobs += (shares - 1) * rest;
 }
@@ -162,16 +161,16 @@ static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, h
     }
     plan->jobs = (uint32_t)(groups * group_jobs);
     plan->last_section = (uint32_t)last_section;
-    plan->section_jobs = divisor_of(section_groups * group_jobs);
-    plan->section_groups = divisor_of(section_groups);
-    plan->last_groups = divisor_of(groups - last_section * section_groups);
-    plan->row_jobs = divisor_of(row_jobs);
-    plan->group_blocks = divisor_of(plan->group_heads / plan->block_heads);
-    plan->heads = divisor_of(launch->heads);
+    plan->section_jobs = vea_hopper_divisor(section_groups * group_jobs);
+    plan->section_groups = vea_hopper_divisor(section_groups);
+    plan->last_groups = vea_hopper_divisor(groups - last_section * section_groups);
+    plan->row_jobs = vea_hopper_divisor(row_jobs);
+    plan->group_blocks = vea_hopper_divisor(plan->group_heads / plan->block_heads);
+    plan->heads = vea_hopper_divisor(launch->heads);
     const int64_t *bias_stride = launch->mask.bias.stride;
     plan->batches_together =
-        divisor_of(!bias_stride[0] && bias_stride[1] && bias_stride[2] ? launch->batch : 1);
-    plan->kv_group = divisor_of(launch->heads / launch->kv_heads);
+        vea_hopper_divisor(!bias_stride[0] && bias_stride[1] && bias_stride[2] ? launch->batch : 1);
+    plan->kv_group = vea_hopper_divisor(launch->heads / launch->kv_heads);
     return VEA_OK;
 }
 

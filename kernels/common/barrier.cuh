@@ -57,6 +57,17 @@ struct Barrier {
                      "r"(parity)
                      : "memory");
     }
+
+    // Whether `wait` would return at once.
+    __device__ bool is_past(uint32_t parity) {
+        uint32_t done;
+        asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2; selp.u32 %0, "
+                     "1, 0, done; }"
+                     : "=r"(done)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return done;
+    }
 };
 
 // A place in a ring. Its writer and its readers each keep their own.

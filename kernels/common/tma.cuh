@@ -54,17 +54,15 @@ struct Box {
 #undef VEA_BOX
 };
 
-// Four matrices of 8 rows of 16 bytes. A quad holds a row of each, and every lane says where one row goes.
-__device__ __forceinline__ void store_matrices(void *row, uint4 words) {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
-        : "memory");
-}
-
 // Returns once the warp's stores of boxes have read their sources.
 __device__ __forceinline__ void wait_for_stored_boxes() {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    __syncwarp();
+}
+
+// Returns once they have reached global memory too.
+__device__ __forceinline__ void wait_for_written_boxes() {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
     __syncwarp();
 }
 

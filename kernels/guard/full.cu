@@ -131,7 +131,7 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
 
 } // namespace vea::full
 
-// The launch must have no lse_offset.
+// The launch must have no lse_offset. With no `found`, it looks at every record.
 #define VEA_FULL_KERNEL(name, type) \
     extern "C" __global__ __cluster_dims__(VEA_FULL_TEAM) \
         __launch_bounds__(VEA_FULL_THREADS, VEA_FULL_BLOCKS_AN_SM) void \
@@ -139,7 +139,7 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
         extern __shared__ __align__(128) char memory[]; \
         vea::let_next_kernel_start(); \
         vea::wait_for_last_kernel(); \
-        if (__ldcg(launch.guard.found) & VEA_FULL_REASONS) \
+        if (!launch.guard.found || __ldcg(launch.guard.found) & VEA_FULL_REASONS) \
             vea::full::redo_flagged_blocks<type>(*reinterpret_cast<vea::full::Shared *>(memory), launch, \
                                                  job); \
     }

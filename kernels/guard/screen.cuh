@@ -10,6 +10,10 @@ namespace vea::quantize {
 struct Sizes {
     uint32_t largest, smallest; // the second leaves out zeros
 
+    __device__ static Sizes none() {
+        return {0, UINT32_MAX};
+    }
+
     // Whole warps call it. Less 1, a zero comes after every other size.
     __device__ void add(float2 sizes) {
         const uint32_t a = __float_as_uint(sizes.x), b = __float_as_uint(sizes.y);
@@ -54,21 +58,28 @@ __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const v
     return are_alike ? VEA_ALIKE_CHANNELS : 0;
 }
 
-// The threads that hold a head's V call it. `keys` counts the live ones. Gives the head's reasons.
+// What the records of a head's blocks start as. `keys` counts the live ones.
+__device__ __forceinline__ vea_guard_block first_record(const vea_launch &launch, const vea_screen_job &job,
+                                                        const Sizes (&sizes)[3], int rows, int keys) {
+    return {judge_head(launch, job, sizes, rows, keys),
+            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top(), keys};
+}
+
+// The threads that hold a head's V call it. Gives the head's reasons.
 __device__ __forceinline__ uint32_t start_records(const vea_launch &launch, const vea_screen_job &job,
                                                   const Sizes (&sizes)[3], const vea_sequence &sequence,
                                                   int first_head, int group, int keys) {
     const int rows = launch.mask.cu_seqlens_q ? sequence.rows : launch.q_len;
     const int blocks = (rows + VEA_GUARD_ROWS - 1) / VEA_GUARD_ROWS;
-    const uint32_t reasons = judge_head(launch, job, sizes, sequence.rows, keys);
-    const float least_v = sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0;
+    vea_guard_block record = first_record(launch, job, sizes, sequence.rows, keys);
+    const uint32_t reasons = record.reasons;
 #pragma unroll 1
     for (int block = threadIdx.x; block < blocks; block += blockDim.x) {
         const int first_row = block * VEA_GUARD_ROWS;
+        record.reasons = first_row < sequence.rows ? reasons : 0;
 #pragma unroll 1
         for (int head = first_head; head < first_head + group; head++)
-            launch.guard.blocks[vea_guard_index(&launch.mask, &sequence, head, first_row)] = {
-                first_row < sequence.rows ? reasons : 0, least_v, sizes[V].top(), keys};
+            launch.guard.blocks[vea_guard_index(&launch.mask, &sequence, head, first_row)] = record;
     }
     return reasons;
 }

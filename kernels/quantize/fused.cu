@@ -11,7 +11,7 @@
 namespace vea::quantize {
 
 constexpr int PIPELINES = VEA_FUSED_PIPELINES;
-static_assert(VEA_FUSED_THREADS == (PIPELINES + 2) * WORKER_THREADS,
+static_assert(VEA_FUSED_THREADS == (PIPELINES + 2) * CODER_THREADS,
               "loaders and signallers have a warpgroup each");
 
 template <bool Bf16, int Runs> struct Pipeline {
@@ -46,11 +46,10 @@ template <bool Bf16, int Runs> struct Loader {
         const int rows = first_key < 0 ? 0 : head.extent - first_key;
         if (lane() == 0 && rows > 0) {
             expect_bytes(pipeline.ring.full[at.slot], sizeof pipeline.tiles[0]);
-            for (int run = 0; run < Runs; run += is_v ? BOX_RUNS : Runs) {
-                const Box box{is_v ? fused.v : fused.k, run * RUN, head.first + first_key, head.head,
-                              head.batch};
-                box.fetch_for_last_time(pipeline.tiles[at.slot][0] + run * ROWS, pipeline.ring.full[at.slot]);
-            }
+            for (int box = 0; box < Runs / BOX_RUNS; box++)
+                Box{is_v ? fused.v : fused.k, box * VEA_FUSED_BOX_CHANNELS, head.first + first_key, head.head,
+                    head.batch}
+                    .fetch_for_last_time(pipeline.tiles[at.slot][box], pipeline.ring.full[at.slot]);
         }
         bool all_count = !head.live && first_key >= head.band.from && first_key + ROWS <= head.band.to;
         if (!all_count) {
@@ -136,8 +135,8 @@ template <bool Bf16, int Runs> struct Loader {
 template <bool Bf16, int Runs>
 __device__ void work(Pipeline<Bf16, Runs> &pipeline, const vea_launch &launch, const vea_quantize_job &job,
                      int number) {
-    Worker<Bf16, Runs> worker{launch, job, number, static_cast<int>(threadIdx.x % WORKER_THREADS),
-                              pipeline.exchanged};
+    Worker<Bf16, Runs> worker{
+        {1 + number, static_cast<int>(threadIdx.x % CODER_THREADS), pipeline.exchanged}, launch, job};
     Cursor<Pipeline<Bf16, Runs>::SLOTS> at;
     Cursor<Pipeline<Bf16, Runs>::SIGNALS> signal_at;
     for (bool stops = false; !stops; at.advance()) {
@@ -182,8 +181,8 @@ __device__ void run_pipelines(const vea_launch &launch, const vea_quantize_job &
     OwnPipeline &pipeline = reinterpret_cast<OwnPipeline *>(pipelines_memory)[number];
     if (helper == number && lane() == 0) {
         prefetch_map(number || job.keeps_qk ? fused.v : fused.k);
-        pipeline.ring.init(32, WORKER_THREADS);
-        pipeline.signals.init(WORKER_THREADS, 1);
+        pipeline.ring.init(32, CODER_THREADS);
+        pipeline.signals.init(CODER_THREADS, 1);
         show_to_async_proxy();
     }
     __syncthreads();

@@ -8,23 +8,9 @@
 
 #include "common/barrier.cuh"
 #include "common/chain.cuh"
-#include "guard/screen.cuh"
-#include "quantize/summary.cuh"
+#include "quantize/sample.cuh"
 
 namespace vea::quantize {
-
-constexpr int SAMPLES = VEA_MEAN_SAMPLES, AT_ONCE = 8;
-static_assert(SAMPLES == 32, "a lane places each row of the sample");
-
-// What the rows that count come to in two channels. The range leaves out NaN.
-struct Sample {
-    float2 first{}, sum{}, low{}, high{};
-
-    __device__ void add_to_sum(float2 row, bool counts) {
-        if (counts)
-            sum = {__fadd_rn(sum.x, row.x), __fadd_rn(sum.y, row.y)};
-    }
-};
 
 // In both readers, each lane gives the offset of one row, and `counted` has a bit for each. A row that does
 // not count repeats the first, which does.
@@ -47,27 +33,7 @@ __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset
             : "memory");
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
-
-    using Run = PackedRun<Bf16>;
-    Sample sample{Run::widen(rows[0][lane()])};
-    uint32_t low = Run::infinite(false).words[0], high = Run::infinite(true).words[0];
-#pragma unroll 1
-    for (int row = 0; row < SAMPLES; row += AT_ONCE, counted >>= AT_ONCE) {
-        uint32_t pairs[AT_ONCE];
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; i++) {
-            pairs[i] = rows[row + i][lane()];
-            if (Bf16)
-                asm("min.bf16x2 %0, %0, %2; max.bf16x2 %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(pairs[i]));
-            else
-                asm("min.f16x2 %0, %0, %2; max.f16x2 %1, %1, %2;" : "+r"(low), "+r"(high) : "r"(pairs[i]));
-        }
-#pragma unroll
-        for (int i = 0; i < AT_ONCE && sums; i++)
-            sample.add_to_sum(Run::widen(pairs[i]), counted >> i & 1);
-    }
-    sample.low = Run::widen(low), sample.high = Run::widen(high);
-    return sample;
+    return Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums);
 }
 
 // Of any type, stride and head size.
@@ -98,9 +64,9 @@ __device__ __forceinline__ void summarise(const vea_launch &launch, const vea_qu
         const int channel = 2 * threadIdx.x + i;
         const SummaryWriter writer{launch, job, index, channel, true, job.summaries[index]};
         if (operand == K) {
-            writer.store_k(rows ? __fdiv_rn(i ? sample.sum.y : sample.sum.x, rows) : 0);
+            writer.store_k(sample.k_mean(i, rows));
         } else if (operand == V) {
-            const float scale = scale_that_keeps(i ? sample.first.y : sample.first.x, 1);
+            const float scale = sample.v_scale(i);
             writer.store_v(0, scale, __frcp_rn(scale));
         }
     }
@@ -117,7 +83,7 @@ __device__ __forceinline__ void sample_head(const vea_launch &launch, const vea_
     const uint32_t kv_heads = launch.kv_heads, kv_head = index % kv_heads, group = launch.heads / kv_heads;
     if (launch.guard.blocks) {
         if (threadIdx.x == 0)
-            of_heads[threadIdx.z][operand] = {0, UINT32_MAX};
+            of_heads[threadIdx.z][operand] = Sizes::none();
         __syncthreads();
     }
     wait_for_last_kernel(); // which may be the caller's own
@@ -139,8 +105,7 @@ __device__ __forceinline__ void sample_head(const vea_launch &launch, const vea_
         summarise(launch, job, index, operand, sample, sums ? __popc(counted) : 0);
     if (launch.guard.blocks) {
         const bool is_centred = operand == K ? screen.smooth_k : operand == V && screen.smooth_v;
-        const float2 sizes{channel_size(sample.low.x, sample.high.x, is_centred),
-                           channel_size(sample.low.y, sample.high.y, is_centred)};
+        const float2 sizes = sample.sizes(is_centred);
         of_heads[threadIdx.z][operand].add(sizes);
         __syncthreads();
         if (operand == V) {

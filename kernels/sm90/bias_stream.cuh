@@ -3,19 +3,10 @@
 // one, the first half moves on to registers before QK, and the second lands meanwhile.
 #pragma once
 
+#include "common/matrices.cuh"
 #include "sm90/masking.cuh"
 
 namespace vea::hopper {
-
-// The inverse of store_matrices.
-__device__ __forceinline__ uint4 load_matrices(uint32_t row) {
-    uint4 words;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(row)
-                 : "memory");
-    return words;
-}
 
 // True in one lane, once the whole warp is here.
 __device__ __forceinline__ bool is_elected() {

@@ -15,31 +15,33 @@ __device__ __forceinline__ int own_row(int s) {
 }
 
 template <typename S> struct Block {
-    Shared<S> &shared;
+    typename S::Memory &shared;
     const vea_launch &launch;
     const hopper_plan &plan;
     const int consumer, job_slot;
     const Cursor<S::Q_SLOTS> q_at;
     const int q_slot = quantizes_q<S>(launch) ? 2 * S::CODES_APART : q_at.slot;
+    const int in_job = consumer;
 
     Rows rows;
     float ro[S::V_DIM / 2]; // indexed as Scores, with channels for columns
 
-    __device__ const typename Shared<S>::Job &job() const {
+    __device__ const typename S::Memory::Job &job() const {
         return shared.jobs[job_slot];
     }
 
     __device__ const BlockPlace &place() const {
-        return job().place.blocks[consumer];
+        return job().place.blocks[in_job];
     }
 
     __device__ RowPlace row(int s) const {
-        return {plan, own_row(s)};
+        return RowPlace::of<S>(plan, own_row(s));
     }
 
     __device__ void stamp(int slot, Stamp which) const {
-        if (S::BUILD != Build::PLAIN && fresh_thread() % 128 == 0)
-            shared.stamps[slot][consumer][which] = clock64();
+        if constexpr (S::BUILD != Build::PLAIN)
+            if (fresh_thread() % 128 == 0)
+                shared.stamps[slot][consumer][which] = clock64();
     }
 
     // Both wait for the consumer's other warps.

@@ -18,18 +18,8 @@ template <typename S> __device__ void quantize_q(const Block<S> &block, float2 &
     block.sync_warps();
 }
 
-// Waits for Q and the scales, and turns each row's scale into its slope.
-template <typename S> __device__ void start_block(Block<S> &block, Cursor<JOB_SLOTS> job_at) {
-    float2 &q_scale = block.shared.jobs[block.job_slot].q_scale[block.consumer][fresh_thread() % 128 / 4];
-    block.shared.q_rings[block.consumer].wait_full(block.q_at);
-    if (block.launch.q_recipe.factors)
-        block.shared.quantized[block.job_slot].wait(job_at.lap);
-    if constexpr (!S::WIDE)
-        if (quantizes_q<S>(block.launch) && uniform(block.place().rows) > 0)
-            quantize_q(block, q_scale);
-    if (S::CODES_APART && quantizes_q<S>(block.launch))
-        block.shared.q_rings[block.consumer].empty[0].arrive();
-    block.shared.job_ring.wait_full(job_at);
+// Turns the scales of the quad's rows into their slopes, and clears their totals.
+template <typename S> __device__ void start_rows(Block<S> &block, float2 &q_scale) {
     const float own = block.rows.own(q_scale.x, q_scale.y);
     block.rows.d = __fmul_rn(own, 0); // a NaN scale must reach lse, and P cannot carry it
     __syncwarp();
@@ -41,16 +31,32 @@ template <typename S> __device__ void start_block(Block<S> &block, Cursor<JOB_SL
         asm volatile("mov.b32 %0, 0;" : "=f"(total));
 }
 
-template <typename S> __device__ void finish_block(const Block<S> &block) {
-    const float v_unit = block.place().v_unit.size;
+// Waits for Q and the scales.
+template <typename S> __device__ void start_block(Block<S> &block, Cursor<JOB_SLOTS> job_at) {
+    float2 &q_scale = block.shared.jobs[block.job_slot].q_scale[block.consumer][fresh_thread() % 128 / 4];
+    block.shared.q_rings[block.consumer].wait_full(block.q_at);
+    if (block.launch.q_recipe.factors)
+        block.shared.quantized[block.job_slot].wait(job_at.lap);
+    if constexpr (!S::WIDE)
+        if (quantizes_q<S>(block.launch) && uniform(block.place().rows) > 0)
+            quantize_q(block, q_scale);
+    if (S::CODES_APART && quantizes_q<S>(block.launch))
+        block.shared.q_rings[block.consumer].empty[0].arrive();
+    block.shared.job_ring.wait_full(job_at);
+    start_rows(block, q_scale);
+}
+
+// Gives whether the logits of the lane's row were too coarse for the guard.
+template <typename S> __device__ bool finish_block(const Block<S> &block, const vea_v_unit &unit) {
+    const float v_unit = unit.size;
     const float d = __fmaf_rn(v_unit, 0, block.rows.d); // a NaN must reach lse
     const float2 slopes = block.job().q_scale[block.consumer][fresh_thread() % 128 / 4];
     const float slope = __fmul_rn(block.rows.own(slopes.x, slopes.y), block.place().k_step);
-    const RowEvidence evidence{block.rows.top_m(),
-                               block.launch.v_tile_scale ? vea_largest_v_unit(&block.place().v_unit) : 1,
+    const RowEvidence evidence{block.rows.top_m(), block.launch.v_tile_scale ? vea_largest_v_unit(&unit) : 1,
                                !(slope <= block.launch.guard.most_slope), block.place().visited_tiles};
     BlockEpilogue<S>{block.launch, block.plan, block.job(), block.place(), block.ro, v_unit}.store(
-        d, block.rows.m(), evidence, block.shared.out[fresh_thread() / 32 - 4]);
+        d, block.rows.m(), evidence, block.shared.out[fresh_thread() / 32 - 4 * S::PRODUCERS]);
+    return evidence.is_noisy;
 }
 
 template <typename S>
@@ -72,7 +78,7 @@ __device__ __forceinline__ void consume(Shared<S> &shared, const vea_launch &lau
         if (!(S::CODES_APART && quantizes_q<S>(launch)))
             shared.q_rings[consumer].empty[block.q_at.slot].arrive();
         if (uniform(block.place().written_rows) > 0)
-            finish_block(block);
+            finish_block(block, block.place().v_unit);
         shared.job_ring.empty[job_at.slot].arrive();
     }
     wait_for_stored_boxes();

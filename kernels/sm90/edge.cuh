@@ -41,26 +41,28 @@ template <typename S> struct Edge {
         }
     }
 
-    // False where attention is so flat that hidden keys would keep a weight. The whole consumer calls it.
-    __device__ bool can_hide() const {
-        if constexpr (S::WIDE)
-            return true;
+    // Whether attention is so flat in one of the thread's rows that hidden keys would keep a weight.
+    __device__ bool is_too_flat() const {
         const uint32_t thread = fresh_thread();
         const float k_scale = block.shared.steps[slot].k_scale[thread % 4];
         const float2 of_rows = block.job().q_scale[block.consumer][thread % 128 / 4];
         const auto is_flat = [&](int s, float of_row) {
             return block.row(s).row < block.place().rows && of_row * k_scale < LEAST_SLOPE;
         };
-        return !block.any_thread(is_flat(0, of_rows.x) | is_flat(1, of_rows.y));
+        return is_flat(0, of_rows.x) | is_flat(1, of_rows.y);
     }
 
-    __device__ void hide(Scores<float> &scores, float (&)[2]) const {
-        hopper::hide(scores, {visible_keys(band(0)), visible_keys(band(1))});
+    // The whole consumer calls it.
+    __device__ bool can_hide() const {
+        return S::WIDE || !block.any_thread(is_too_flat());
+    }
+
+    __device__ static void hide(Scores<float> &scores, float (&)[2], const vea_span (&bands)[2]) {
+        hopper::hide(scores, {visible_keys(bands[0]), visible_keys(bands[1])});
     }
 
     // A lane that sees no key of a row takes no part in it, as its slope is NaN.
-    __device__ void hide(Scores<int> &scores, float (&slope)[2]) const {
-        const vea_span bands[] = {band(0), band(1)};
+    __device__ static void hide(Scores<int> &scores, float (&slope)[2], const vea_span (&bands)[2]) {
         const int own = key_of_bit(0, fresh_thread() % 4), to[] = {bands[0].to - own, bands[1].to - own};
         bool sees[] = {to[0] > 0, to[1] > 0};
         if (__any_sync(ALL_LANES, min(bands[0].to, bands[1].to) < TILE_KEYS / 2))
@@ -71,6 +73,10 @@ template <typename S> struct Edge {
             sees[0] = visible_keys(bands[0]), sees[1] = visible_keys(bands[1]);
         }
         slope[0] = sees[0] ? slope[0] : not_a_number(), slope[1] = sees[1] ? slope[1] : not_a_number();
+    }
+
+    __device__ void hide(Scores<Score<S>> &scores, float (&slope)[2]) const {
+        hide(scores, slope, {band(0), band(1)});
     }
 };
 

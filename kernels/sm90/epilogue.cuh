@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
+#include "common/matrices.cuh"
 #include "sm90/guard_channels.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/softmax.cuh"
@@ -15,7 +16,7 @@ template <typename S> struct BlockEpilogue {
 
     const vea_launch &launch;
     const hopper_plan &plan;
-    const typename Shared<S>::Job &job;
+    const typename S::Memory::Job &job;
     const BlockPlace &block;
     const float (&ro)[S::V_DIM / 2];
     const float v_unit;
@@ -26,7 +27,7 @@ template <typename S> struct BlockEpilogue {
     }
 
     __device__ RowPlace row(int row_in_warp) const {
-        return RowPlace(plan, thread / 32 % 4 * WARP_ROWS + row_in_warp);
+        return RowPlace::of<S>(plan, thread / 32 % 4 * WARP_ROWS + row_in_warp);
     }
 
     __device__ float2 of_channels(const float *values, int group) const {
@@ -196,27 +197,40 @@ template <typename S> struct BlockEpilogue {
             check.report(block.record[own.head], is_small); // heads that share a block have one block each
     }
 
-    // The arguments are of the row that the lane keeps.
-    __device__ void store(float d, float m, const RowEvidence &evidence, Pieces &pieces) const {
-        if (launch.guard.blocks)
-            check_results(RowCheck(launch, block.limits, evidence, d, m, v_unit, job.v_scale[0]));
-        if (launch.splits > 1)
-            return store_part(d, m, evidence);
+    __device__ void store_divided(float scaled, Pieces &pieces) const {
+        const float reciprocal[] = {Rows::of_row(scaled, 0), Rows::of_row(scaled, 1)};
+        if (launch.out_type == VEA_FLOATS_F16)
+            store_plainly<true>(reciprocal, pieces);
+        else
+            store_plainly<false>(reciprocal, pieces);
+    }
+
+    __device__ void store_normalized(float d, float m, Pieces &pieces) const {
         const RowNormalizer mine =
             block.only_divides ? RowNormalizer{rcp(d), 1, true} : normalizer_of(lane() % 2, d, m);
         const uint32_t seeing = __ballot_sync(ALL_LANES, mine.has_visible_key);
-        const float scaled = __fmul_rn(mine.reciprocal, v_unit),
-                    reciprocal[] = {Rows::of_row(scaled, 0), Rows::of_row(scaled, 1)};
+        const float scaled = __fmul_rn(mine.reciprocal, v_unit);
         if (uniform(block.has_plain_output) && seeing == ALL_LANES)
-            return launch.out_type == VEA_FLOATS_F16 ? store_plainly<true>(reciprocal, pieces)
-                                                     : store_plainly<false>(reciprocal, pieces);
+            return store_divided(scaled, pieces);
         const RowNormalizer normalizer[] = {
-            {reciprocal[0], Rows::of_row(mine.keys_share, 0), (seeing >> (lane() & ~1) & 1) != 0},
-            {reciprocal[1], Rows::of_row(mine.keys_share, 1), (seeing >> (lane() | 1) & 1) != 0}};
+            {Rows::of_row(scaled, 0), Rows::of_row(mine.keys_share, 0), (seeing >> (lane() & ~1) & 1) != 0},
+            {Rows::of_row(scaled, 1), Rows::of_row(mine.keys_share, 1), (seeing >> (lane() | 1) & 1) != 0}};
         if (launch.out_type == VEA_FLOATS_F32)
             store_floats(normalizer);
         else
             store_halves(normalizer, pieces[0]);
+    }
+
+    // The arguments are of the row that the lane keeps.
+    __device__ void store(float d, float m, const RowEvidence &evidence, Pieces &pieces) const {
+        if (launch.guard.blocks)
+            check_results(RowCheck(launch, block.limits, evidence, d, m, v_unit, job.v_scale[0]));
+        if constexpr (S::PLAIN_BLOCKS)
+            store_divided(__fmul_rn(rcp(d), v_unit), pieces);
+        else if (launch.splits > 1)
+            store_part(d, m, evidence);
+        else
+            store_normalized(d, m, pieces);
     }
 };
 

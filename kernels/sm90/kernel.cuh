@@ -40,7 +40,6 @@ enum Warp { SCHEDULER, KV_LOADER, Q_LOADER, CLOCK_WRITER, FIRST_CONSUMER };
 
 template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_plan &plan) {
     constexpr int CONSUMER_THREADS = 128 * S::CONSUMERS;
-    constexpr uint32_t ONES = 0x38383838;
     constexpr int ONES_WORDS = 8 * TILE_KEYS / 4;
     if (threadIdx.x == 0) {
         shared.stage_ring.init(32, CONSUMER_THREADS);
@@ -63,7 +62,8 @@ template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_pl
             prefetch_map(plan.out);
     }
     for (int word = threadIdx.x; word < S::STAGES * ONES_WORDS; word += S::THREADS)
-        reinterpret_cast<uint32_t *>(shared.v[word / ONES_WORDS].bytes[S::V_DIM])[word % ONES_WORDS] = ONES;
+        reinterpret_cast<uint32_t *>(shared.v[word / ONES_WORDS].bytes[S::V_DIM])[word % ONES_WORDS] =
+            FOUR_ONES;
     if (threadIdx.x < S::STAGES * S::CONSUMERS)
         shared.v_changes[threadIdx.x / S::CONSUMERS][threadIdx.x % S::CONSUMERS] = {1, 1};
     show_to_async_proxy();

@@ -41,25 +41,35 @@ __device__ void weigh(Block<S> &block, Scores<Score<S>> &scores, const float (&s
     }
 }
 
-// What follows QK in the usual tile, whose keys are all visible and have no bias. It may have a FastCap.
-template <typename S, typename... Cap>
-__device__ __forceinline__ void add_scores(Block<S> &block, Scores<Score<S>> &scores, const float (&slope)[2],
-                                           int slot, const Cap &...cap) {
+// What follows QK. `weigh_scores(p)` is the softmax.
+template <typename S, typename Weigh>
+__device__ __forceinline__ void weigh_and_add(Block<S> &block, Scores<Score<S>> &scores, int slot,
+                                              bool in_turns, Weigh weigh_scores) {
     const Turn<S> turn{block.consumer};
     Codes p;
-    if (!S::TURNS_AT_PV)
+    if (in_turns && !S::TURNS_AT_PV)
         turn.take();
     pin(scores);
     block.stamp(slot, SOFTMAX_STAMP);
-    if constexpr (sizeof...(cap))
-        (cap.template weigh<false>(scores, slope, {}, block.rows, p), ...);
-    else
-        weigh<false>(block, scores, slope, {}, p);
+    weigh_scores(p);
     pin(p);
-    S::TURNS_AT_PV ? turn.take() : turn.pass();
+    if (in_turns)
+        S::TURNS_AT_PV ? turn.take() : turn.pass();
     add_values<true>(block, p, slot, [&] {
-        if (S::TURNS_AT_PV)
+        if (in_turns && S::TURNS_AT_PV)
             turn.pass();
+    });
+}
+
+// The same in the usual tile, whose keys are all visible and have no bias. It may have a FastCap.
+template <typename S, typename... Cap>
+__device__ __forceinline__ void add_scores(Block<S> &block, Scores<Score<S>> &scores, const float (&slope)[2],
+                                           int slot, const Cap &...cap) {
+    weigh_and_add(block, scores, slot, true, [&](Codes &p) {
+        if constexpr (sizeof...(cap))
+            (cap.template weigh<false>(scores, slope, {}, block.rows, p), ...);
+        else
+            weigh<false>(block, scores, slope, {}, p);
     });
 }
 
@@ -133,21 +143,17 @@ __device__ void add_run_ahead(Block<S> &block, Cursor<S::STAGES> &at, int &step,
 // A tile whose bias is streamed.
 template <typename S>
 __device__ __forceinline__ void add_streamed_tile(Block<S> &block, int slot, uint32_t kinds) {
-    const Turn<S> turn{block.consumer};
     const BiasStream<S> bias{block};
     const int &tile = block.shared.steps[slot].tile;
     const uint32_t notes = kinds >> Step::notes_bit(block.consumer);
-    const bool in_turns = kinds & Step::IN_TURNS;
     typename BiasStream<S>::Half words;
     Scores<Score<S>> scores;
-    Codes p;
     float slope[2];
     uint32_t visible[2] = {~0u, ~0u};
     if (notes & Step::HIDES)
         find_visible_keys(block, visible, tile);
     bias.before_scores(tile, notes & Step::LAST_STREAMED, words);
     find_scores(block, scores, slope, slot, [] {});
-    block.stamp(slot, SOFTMAX_STAMP);
     bias.after_scores(scores, slope, words);
     if (notes & Step::NEXT_STREAMS && block.plan.bias.box_bytes)
         bias.fetch((tile + 1) * TILE_KEYS, true);
@@ -157,16 +163,8 @@ __device__ __forceinline__ void add_streamed_tile(Block<S> &block, int slot, uin
             hide_in_place(scores[place_of(i / LANE_KEYS, i % LANE_KEYS)],
                           visible[i / LANE_KEYS] & 1u << i % LANE_KEYS);
     }
-    if (in_turns && !S::TURNS_AT_PV)
-        turn.take();
-    pin(scores);
-    weigh_floats(reinterpret_cast<Scores<float> &>(scores), {1, 1}, block.rows, p);
-    pin(p);
-    if (in_turns)
-        S::TURNS_AT_PV ? turn.take() : turn.pass();
-    add_values<true>(block, p, slot, [&] {
-        if (in_turns && S::TURNS_AT_PV)
-            turn.pass();
+    weigh_and_add(block, scores, slot, kinds & Step::IN_TURNS, [&](Codes &p) {
+        weigh_floats(reinterpret_cast<Scores<float> &>(scores), {1, 1}, block.rows, p);
     });
 }
 

@@ -17,7 +17,7 @@ __device__ void start_piece(const Block<S> &block, float (&pv)[Count], const Cod
 
 // What the totals of the thread's two rows are multiplied by.
 template <typename S> __device__ float2 kept_shares(const Block<S> &block, int slot) {
-    const float change = block.shared.v_changes[slot][block.consumer].factor;
+    const float change = block.shared.v_changes[slot][block.in_job].factor;
     return {__fmul_rn(Rows::of_row(block.rows.rescale, 0), change),
             __fmul_rn(Rows::of_row(block.rows.rescale, 1), change)};
 }

@@ -46,7 +46,7 @@ __device__ __forceinline__ void load_q_scales(typename Shared<S>::Job &job, cons
         const BlockPlace &block = job.place.blocks[consumer];
 #pragma unroll
         for (int s = 0; s < 2; s++) {
-            const RowPlace own(plan, first_row_of(4 * lane()) + 8 * s);
+            const RowPlace own = RowPlace::of<S>(plan, first_row_of(4 * lane()) + 8 * s);
             const int row = block.first_row + own.row,
                       flat_head = sequence.batch * launch.heads + block.head + own.head;
             float &scale = s ? job.q_scale[consumer][lane()].y : job.q_scale[consumer][lane()].x;

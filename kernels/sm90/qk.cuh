@@ -42,7 +42,7 @@ __device__ void find_scores(const Block<S> &block, Scores<Score<S>> &scores, flo
         multiply(std::integral_constant<Input, Input::BF16>{});
     else
         multiply(std::integral_constant<Input, Input::F16>{});
-    if (S::K_SLOTS == 1)
+    if constexpr (S::K_SLOTS == 1)
         block.shared.k_free.arrive();
 }
 

@@ -37,24 +37,31 @@ __device__ __forceinline__ bool faint_keys_vanish(const vea_launch &launch, int 
                -__uint_as_float(~faint));
 }
 
-// Sets the tiles of a block whose rows are known.
-__device__ __forceinline__ void place_tiles(const vea_launch &launch, const hopper_plan &plan,
-                                            const vea_sequence &sequence, int kv_head, int part,
-                                            BlockPlace &block) {
-    const vea_mask &mask = launch.mask;
+// Sets the band and the tiles of a block whose rows are known.
+__device__ __forceinline__ void place_in_band(const vea_mask &mask, const vea_sequence &sequence,
+                                              BlockPlace &block, vea_span allowed = {0, INT32_MAX}) {
     const int last = min(block.rows, BLOCK_ROWS) - 1, keys = sequence.keys;
     const int aligned = block.first_row + (mask.from_end ? keys - sequence.rows : 0);
     const vea_span band{max(aligned - mask.left, -BLOCK_ROWS),
                         min(aligned + 1, keys - mask.right) + mask.right};
     vea_span tiles = vea_tiles_of({max(band.from, 0), last < 0 ? 0 : min(band.to + last, keys)}, TILE_KEYS);
-    if (launch.splits > 1) {
-        const vea_span own = vea_part_tiles(&mask, &sequence, TILE_KEYS, launch.splits, part);
-        tiles = {max(tiles.from, own.from), min(tiles.to, own.to)};
-    }
+    tiles = {max(tiles.from, allowed.from), min(tiles.to, allowed.to)};
     block.band = band;
     block.tiles = tiles;
     block.full = {max((band.from + last + TILE_KEYS - 1) / TILE_KEYS, tiles.from),
                   min(band.to / TILE_KEYS, tiles.to)};
+}
+
+// The same with splits and a tile map.
+__device__ __forceinline__ void place_tiles(const vea_launch &launch, const hopper_plan &plan,
+                                            const vea_sequence &sequence, int kv_head, int part,
+                                            BlockPlace &block) {
+    const vea_mask &mask = launch.mask;
+    const int last = min(block.rows, BLOCK_ROWS) - 1, keys = sequence.keys;
+    place_in_band(mask, sequence, block,
+                  launch.splits > 1 ? vea_part_tiles(&mask, &sequence, TILE_KEYS, launch.splits, part)
+                                    : vea_span{0, INT32_MAX});
+    const vea_span band = block.band;
     block.hides_faint = false;
     block.only_divides = plan.only_divides && block.rows == block.written_rows && min(band.to, keys) > 0 &&
                          band.from + last < keys;

@@ -12,17 +12,24 @@ namespace vea::hopper {
 constexpr int BLOCK_ROWS = HOPPER_BLOCK_ROWS, WARP_ROWS = HOPPER_WARP_ROWS, TILE_KEYS = HOPPER_TILE_KEYS;
 constexpr int PIECE = HOPPER_BOX_CHANNELS; // channels that PV and the epilogue take at a time
 constexpr int JOB_SLOTS = 3; // placing a job and fetching for it take longer than a short one runs
+constexpr uint32_t FOUR_ONES = 0x38383838; // in e4m3
 static_assert(BLOCK_ROWS == VEA_MAP_ROWS && TILE_KEYS == VEA_MAP_KEYS,
               "the tile map has this kernel's tiles");
 static_assert(BLOCK_ROWS == 4 * WARP_ROWS, "a block is one wgmma high");
 
+template <typename S> struct Shared;
+
 // Wide: Q and K have 16 bits. Logits: it has quick loops for the fast cap and for a 16-bit bias. They give
 // the bits of add_any_tile, and have a kernel of their own so as not to crowd the usual one's registers.
 template <int Dim, int VDim, bool Wide, Build B, bool Logits> struct Shape {
+    using Memory = Shared<Shape>;
     static constexpr int DIM = Dim, V_DIM = VDim, ROW_BYTES = Wide ? 2 * Dim : Dim;
     static constexpr bool WIDE = Wide, LOGITS = Logits;
     static constexpr Build BUILD = B;
     static constexpr bool CAPTURES = B == Build::CAPTURE;
+    static constexpr bool PLAIN_BLOCKS =
+        false;                          // or else each has one head, only divides, and has a plain output
+    static constexpr int PRODUCERS = 1; // the warpgroups before the consumers
     static constexpr int CONSUMERS = HOPPER_CONSUMERS(Dim, Wide), THREADS = HOPPER_THREADS(Dim, Wide);
     static constexpr int WIDTH = HOPPER_SUBTILE_BYTES(ROW_BYTES), SUBTILES = ROW_BYTES / WIDTH;
 
@@ -93,9 +100,11 @@ template <int Consumers> struct Place {
 struct RowPlace {
     int head, row;
 
-    __device__ RowPlace(const hopper_plan &plan, int row_in_block) {
-        head = row_in_block * plan.head_multiplier >> 16;
-        row = head < plan.block_heads ? row_in_block - head * plan.q_box_rows : NOWHERE;
+    template <typename S> __device__ static RowPlace of(const hopper_plan &plan, int row_in_block) {
+        if (S::PLAIN_BLOCKS)
+            return {0, row_in_block};
+        const int head = row_in_block * plan.head_multiplier >> 16;
+        return {head, head < plan.block_heads ? row_in_block - head * plan.q_box_rows : NOWHERE};
     }
 
     __device__ vea_span band(const BlockPlace &block, int keys) const {

@@ -29,8 +29,9 @@ local function keep_kv(handle, problem, options)
     return kept, memory
 end
 
---- Gives `out` and `lse`. `given` has `quantizer` (its options), `out_dtype`, `splits` (-1 is automatic),
---- `lse` and `keeps_kv` (booleans), and `spoil`, which may change the tensors once Lua has checked them.
+--- Gives `out`, `lse` and the workspace. `given` has `quantizer` (its options), `out_dtype`, `splits` (-1 is
+--- automatic), `lse` and `keeps_kv` (booleans), and `spoil`, which may change the tensors once Lua has
+--- checked them.
 function M.attend(variant, problem, given)
     local device, sizes, handle = problem.q.device, problem.sizes, variants.find(variant).handle
     local struct, options = problems.struct(problem), problems.quantize_options(variant, given.quantizer)
@@ -54,7 +55,7 @@ function M.attend(variant, problem, given)
     end
     core.call("vea_attention", handle, struct, options, call)
     held.workspace:get(0) -- waits for the kernels, and keeps their memory until then
-    return out, lse
+    return out, lse, held.workspace
 end
 
 return M

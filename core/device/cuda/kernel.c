@@ -119,9 +119,7 @@ vea_status vea_gpu_tensor_map(int32_t gpu, const vea_boxed_tensor *tensor, void 
         map, tensor->element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
         (void *)tensor->data, sizes, strides + 1, box, (const cuuint32_t[]){1, 1, 1, 1},
         CU_TENSOR_MAP_INTERLEAVE_NONE,
-        tensor->unswizzled                      ? CU_TENSOR_MAP_SWIZZLE_NONE
-        : box[0] * tensor->element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                : CU_TENSOR_MAP_SWIZZLE_64B,
+        box[0] * tensor->element_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result != CUDA_SUCCESS)
         return vea_fail(VEA_DEVICE_ERROR,
