@@ -99,6 +99,7 @@ def _corrected(choice: Request | None, contest: Contest, times: Times) -> Reques
     return choice if own <= min(least * MOST_LOSS, times.pytorch) else best
 
 
+_estimates_once = functools.lru_cache(maxsize=256)(_estimates)  # a call that vea refuses settles nothing
 _choices: dict[Hashable, Request | None] = {}  # for good, so that a call keeps its bits
 
 
@@ -108,7 +109,7 @@ def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -
     kind = contest, device, sdpa_settings()
     if kind in _choices:
         return _choices[kind]
-    times = _estimates(contest)
+    times = _estimates_once(contest)
     choice = _expected(contest, times)
     if _is_doubtful(contest, times) and trial.is_possible(device):
         choice = _corrected(choice, contest, _timed(ways, contest.request, device, times))
