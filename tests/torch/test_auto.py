@@ -112,10 +112,10 @@ def timed_as(monkeypatch):
     monkeypatch.setattr(auto, "is_ordinary", lambda *_: True)
     monkeypatch.setattr(trial, "is_capturing", lambda _: False)
 
-    def set_times(**times):
+    def set_times(factors=(1.5, 1, 1.01), **times):
         def microseconds(ways, *_):
             timings.append(ways)
-            return [times[way()] for way in ways]
+            return [[times[way()] * factor for factor in factors] for way in ways]
 
         timings = []
         monkeypatch.setattr(trial, "microseconds", microseconds)
@@ -148,6 +148,11 @@ def test_a_timing_overrules_the_estimates_where_they_are_clearly_wrong(
     timed_as(hopper=hopper, hopper_qk16=hopper_qk16, pytorch=100)
     found = choice(shape)
     assert (found if isinstance(found, str) else found.variant) == outcome
+
+
+def test_an_unsteady_timing_overrules_nothing(choice, timed_as):
+    timings = timed_as((1.5, 1, 1.2), hopper=50, hopper_qk16=50, pytorch=100)
+    assert choice(LEFT) == auto.SHAPE and len(timings) == 1
 
 
 def test_only_doubtful_calls_are_timed_and_similar_shapes_share_a_timing(choice, timed_as):

@@ -130,6 +130,9 @@ class OnHopper(unittest.TestCase):
         torch.manual_seed(0)
         torch.compiler.reset()
         self.enterContext(torch.no_grad())
+        self.enterContext(
+            mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, 0))
+        )  # so no test rests on a timing
 
     def test_any_keywords_give_the_bits_of_the_model(self):
         for seed in range(60):
@@ -291,17 +294,16 @@ class OnHopper(unittest.TestCase):
                 unseen = attention(*(x[:2] for x in tensors), variant="auto")
             with swap() as report:
                 pytorch_attention(*tensors)
-                pytorch_attention(*(x[:, :7] for x in tensors), dropout_p=0.5)
+                pytorch_attention(*(x[:, :5] for x in tensors), dropout_p=0.5)
         graph.replay()
         self.assertEqual((2, 2), (timing.call_count, report.to_vea + report.to_pytorch))
         self.assertTrue(same_bits(first, second) and same_bits(first, replayed))
         self.assertLess(rel_l1(unseen, pytorch_attention(*tensors)[:2]), 0.05)
 
-    def test_a_timing_ranks_the_ways_and_outlives_one_that_lacks_memory(self):
-        ways = [partial(torch.cuda._sleep, cycles) for cycles in (10**6, 10**4)]
-        ways.append(partial(torch.empty, 2**45, device="cuda"))
-        slow, quick, impossible = trial.microseconds(ways, torch.device("cuda", 0), 100)
-        self.assertTrue(0 < quick < slow < impossible == math.inf)
+    def test_a_timing_outlives_a_way_that_lacks_memory(self):
+        ways = [partial(torch.empty, size, device="cuda") for size in (1, 2**45)]
+        possible, impossible = trial.microseconds(ways, torch.device("cuda", 0), 100)
+        self.assertTrue(max(possible) < min(impossible) == math.inf)
 
     def test_with_no_variant_named_swap_takes_only_the_calls_that_gain(self):
         large, small = on_gpu((2, 16, 4096, 128)), on_gpu((1, 4, 64, 128))

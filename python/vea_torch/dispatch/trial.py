@@ -40,13 +40,13 @@ def _fits_in_memory(way: Way) -> bool:
     return True
 
 
-def microseconds(ways: Sequence[Way], device: torch.device, expected: float) -> list[float]:
-    """The least time of each on the GPU, by turns, or infinity if it lacks the memory. This waits."""
+def microseconds(ways: Sequence[Way], device: torch.device, expected: float) -> list[list[float]]:
+    """Samples of each one's time on the GPU, by turns, which are infinite if it lacks memory. This waits."""
     repeats = min(MOST_REPEATS, math.ceil(SAMPLE_MICROSECONDS / expected))
-    least = dict.fromkeys(ways, math.inf)
     with torch.cuda.device(device):
-        able = [way for way in least if _fits_in_memory(way)]  # which also loads the kernels
+        able = [way for way in dict.fromkeys(ways) if _fits_in_memory(way)]  # which also loads the kernels
+        samples: dict[Way, list[float]] = {way: [] for way in able}
         for way, (start, stop) in [(way, _queue_sample(way, repeats)) for way in able * ROUNDS]:
             stop.synchronize()
-            least[way] = min(least[way], 1e3 * start.elapsed_time(stop) / repeats)
-    return [least[way] for way in ways]
+            samples[way].append(1e3 * start.elapsed_time(stop) / repeats)
+    return [samples.get(way, [math.inf] * ROUNDS) for way in ways]

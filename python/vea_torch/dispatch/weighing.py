@@ -23,6 +23,7 @@ LEAST_FP32_GAIN = 1.25  # as that kernel's time can differ so much between launc
 LEAST_INT8_GAIN = 1.05  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
 MOST_WIDE_LOSS = 1.015  # to PyTorch, as the guard gives most of a real model's heads 16 bits
 MOST_LOSS = 1.04  # that a timing forgives the estimates' choice, so that its noise seldom changes the bits
+MOST_SPREAD = 1.1  # between the two best samples of a timing
 HOST_MICROSECONDS = 30  # no call is quicker than the host's work for it
 
 
@@ -82,11 +83,16 @@ def _is_doubtful(contest: Contest, times: Times) -> bool:
     return times.pytorch < most and (times.pytorch > least or builds_a_mask)
 
 
-def _timed(ways: Ways, request: Request, device: torch.device, expected: Times) -> Times:
+def _timed(ways: Ways, request: Request, device: torch.device, expected: Times) -> Times | None:
+    """None if the samples disagree, as they do on a GPU that others use too."""
     asked = wide = functools.partial(ways.by_vea, request)
     if request.variant != WIDE:
         wide = functools.partial(ways.by_vea, request._replace(variant=WIDE, quantizer=DEFAULTS))
-    return Times(*trial.microseconds((asked, wide, ways.by_pytorch), device, min(expected)))
+    samples = [
+        sorted(each) for each in trial.microseconds((asked, wide, ways.by_pytorch), device, min(expected))
+    ]
+    is_steady = all(each[1] <= each[0] * MOST_SPREAD for each in samples)
+    return Times(*[each[0] for each in samples]) if is_steady else None
 
 
 def _corrected(choice: Request | None, contest: Contest, times: Times) -> Request | None:
@@ -112,5 +118,6 @@ def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -
     times = _estimates_once(contest)
     choice = _expected(contest, times)
     if _is_doubtful(contest, times) and trial.is_possible(device):
-        choice = _corrected(choice, contest, _timed(ways, contest.request, device, times))
+        timed = _timed(ways, contest.request, device, times)
+        choice = choice if timed is None else _corrected(choice, contest, timed)
     return _choices.setdefault(kind, choice)
