@@ -19,7 +19,7 @@ static vea_status plan_second(const vea_staged *first, const vea_problem *proble
                               const vea_quantize_options *options, bool wants_lse, vea_staged *second) {
     vea_quantize_options own = *vea_hopper_qk16.info.defaults;
     own.smooth_k = options->smooth_k;
-    VEA_TRY(vea_plan_quantization(&vea_hopper_qk16, problem, &own, &second->plan));
+    VEA_TRY(vea_plan_checked(&vea_hopper_qk16, problem, &first->plan.sizes, &own, &second->plan));
     VEA_TRY(vea_staged_start(second, &vea_hopper_qk16, problem->pattern, first->device, first->splits));
     vea_choose_parts(second, problem, wants_lse);
     const vea_part of_first[] = {VEA_PART_V, VEA_PART_V_SCALE, VEA_PART_V_TILE_SCALE, VEA_PART_TILE_MAP,

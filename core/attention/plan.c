@@ -79,10 +79,9 @@ static vea_status check_options(const vea_variant *variant, const vea_quantize_o
     return VEA_OK;
 }
 
-vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
-                                 const vea_quantize_options *options, vea_quantize_plan *plan) {
-    *plan = (vea_quantize_plan){0};
-    VEA_TRY(vea_problem_sizes(problem, &plan->sizes));
+vea_status vea_plan_checked(const vea_variant *variant, const vea_problem *problem, const vea_sizes *sizes,
+                            const vea_quantize_options *options, vea_quantize_plan *plan) {
+    *plan = (vea_quantize_plan){.sizes = *sizes};
     VEA_TRY(vea_variant_takes(variant, 0));
     options = options ? options : variant->info.defaults;
     VEA_CHECK_GIVEN(options);
@@ -104,6 +103,13 @@ vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *
     const vea_granularity usual_of_q = options->balance ? VEA_PER_ROW : granularity;
     return settle_groups(variant, granularity, options->q_granularity ? options->q_granularity : usual_of_q,
                          plan);
+}
+
+vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
+                                 const vea_quantize_options *options, vea_quantize_plan *plan) {
+    vea_sizes sizes;
+    VEA_TRY(vea_problem_sizes(problem, &sizes));
+    return vea_plan_checked(variant, problem, &sizes, options, plan);
 }
 
 /* ---- From inputs ---- */

@@ -8,6 +8,10 @@
 vea_status vea_plan_quantization(const vea_variant *variant, const vea_problem *problem,
                                  const vea_quantize_options *options, vea_quantize_plan *plan);
 
+/* The same for a problem that has been checked, and has these sizes. */
+vea_status vea_plan_checked(const vea_variant *variant, const vea_problem *problem, const vea_sizes *sizes,
+                            const vea_quantize_options *options, vea_quantize_plan *plan);
+
 /* Checks inputs, and gives as much of the plan that made them as a run needs. */
 vea_status vea_plan_of_inputs(const vea_variant *variant, const vea_inputs *inputs, vea_quantize_plan *plan);
 
