@@ -7,6 +7,7 @@
 // after the other.
 #pragma once
 
+#include "common/matrices.cuh"
 #include "decode/blocks.cuh"
 
 namespace vea::decode {
@@ -126,25 +127,13 @@ template <bool IsF16> struct Half {
         return IsF16 ? from_f16x2(pair) : from_bf16x2(pair);
     }
 
-    __device__ static void mma(float (&c)[4], const uint32_t *high, const uint32_t *low, const uint32_t *b) {
-#define VEA_MMA(type) \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-                 ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
-                 : "r"(high[0]), "r"(low[0]), "r"(high[1]), "r"(low[1]), "r"(b[0]), "r"(b[1]))
-        if (IsF16)
-            VEA_MMA("f16");
-        else
-            VEA_MMA("bf16");
-#undef VEA_MMA
-    }
-
     __device__ static void add_block(float (&sums)[4][4], const uint32_t (&high)[4], const uint32_t (&low)[4],
                                      const uint32_t (&words)[16]) {
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const int pair = i / 4 * 2, run = i % 4;
-            mma(sums[run], &high[pair], &low[pair], &words[4 * run + pair]);
+            add_matrix_product<IsF16>(sums[run], {high[pair], low[pair], high[pair + 1], low[pair + 1]},
+                                      {words[4 * run + pair], words[4 * run + pair + 1]});
         }
     }
 };
