@@ -108,7 +108,8 @@ static vea_status cut_up(vea_kv_step_job *job, int32_t multiprocessors) {
         job->rows > VEA_DECODE_ROWS && channel_blocks(job) <= 4 && (job->splits || most_slots > 4 * warps);
     job->block_rows = is_tall ? 2 * VEA_DECODE_ROWS : VEA_DECODE_ROWS;
     job->row_blocks = vea_ceil_div(job->rows, job->block_rows);
-    if (most_slots * (job->splits ? job->row_blocks : 1) > VEA_MAX_AXIS)
+    job->has_wide_pages = channel_blocks(job) > 2 && pages->sides[0].bits + pages->sides[1].bits > 16;
+    if (most_slots * (job->splits ? job->row_blocks : 1 + job->has_wide_pages) > VEA_MAX_AXIS)
         return vea_fail(VEA_UNSUPPORTED, "the step has over 2^30 parts: use fewer splits or a smaller batch");
     const int32_t workers = job->splits ? (int32_t)most_slots : vea_max(warps / job->row_blocks, 1);
     job->workers = vea_min(workers, (int32_t)most_slots);

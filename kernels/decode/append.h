@@ -142,6 +142,10 @@ VEA_TEAM void vea_kv_pack_filled(const vea_kv_step_job *job, int32_t team, int64
     }
 }
 
+typedef struct __attribute__((aligned(16))) vea_kv_run {
+    uint16_t halves[VEA_RUN];
+} vea_kv_run;
+
 /* A team takes one new token of a sequence, counted from its last, to the exact copy of its page. Past 128
  * new tokens, that may be the copy from which the first page is coded, so that must be done before. */
 VEA_TEAM void vea_kv_keep_exact(const vea_kv_step_job *job, int32_t team) {
@@ -163,11 +167,11 @@ VEA_TEAM void vea_kv_keep_exact(const vea_kv_step_job *job, int32_t team) {
             (const uint16_t *)vea_kv_row_of(&job->fresh[side], sequence, head, position - growth.from);
         uint16_t *to = (uint16_t *)(vea_kv_copy_bytes(pages, side, copy, head) +
                                     position % VEA_PAGE * pages->sides[side].row_bytes);
-        uint16_t run[8]; /* so that the loads go together */
-        for (int32_t j = 0; j < 8; j++)
-            run[j] = j < left ? from[first + j] : 0;
-        for (int32_t j = 0; j < 8 && left > 0; j++)
-            to[first + j] = run[j];
+        if (left >= 8 && (uintptr_t)from % 16 == 0)
+            *(vea_kv_run *)(to + first) = *(const vea_kv_run *)(from + first);
+        else
+            for (int32_t j = first; j < first + vea_min(left, 8); j++)
+                to[j] = from[j];
     }
     VEA_ONCE {
         if (position == growth.to - 1)

@@ -130,7 +130,7 @@ __device__ __forceinline__ void attend(const vea_kv_step_job &job, Shared<Blocks
 
 template <int Blocks, int Tiles> __device__ __forceinline__ void decode(const vea_kv_step_job &job) {
     static_assert(sizeof(Shared<Blocks, Tiles>) == VEA_DECODE_SHARED(Blocks, Tiles * VEA_DECODE_ROWS));
-    extern __shared__ uint4 memory[];
+    extern __shared__ __align__(128) char memory[];
     auto &shared = reinterpret_cast<Shared<Blocks, Tiles> *>(memory)[uniform(threadIdx.x / 32)];
     Pipe pipe(shared.stages);
     const unsigned warp = (blockIdx.x - job.plans) * VEA_DECODE_WARPS + uniform(threadIdx.x / 32);

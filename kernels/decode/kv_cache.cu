@@ -16,11 +16,12 @@ VEA_KERNEL vea_kv_plan(const __grid_constant__ vea_kv_step_job job) {
 // In most steps no page fills, and that is known by the time that the rest is done.
 VEA_KERNEL vea_kv_finish(const __grid_constant__ vea_kv_step_job job) {
     const int team = blockIdx.x;
-    vea::let_next_kernel_start();
     const vea::decode::Column column(job, team);
     if (!column.is_known())
         return;
     vea::wait_for_last_kernel();
+    // Any sooner, blocks of three kernels would cut up the shared memory, and some would find no room.
+    vea::let_next_kernel_start();
     const int64_t filled = vea_kv_count_filled(&job);
     if (team < job.merge_teams)
         vea::decode::merge(job, column);

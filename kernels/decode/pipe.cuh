@@ -14,7 +14,8 @@ struct Chunk {
     int bytes = 0, to = 0;
 };
 
-template <int Blocks> struct alignas(16) Stages {
+// Copies need only 16 bytes of alignment, but with less than 128 a long step takes 4% longer.
+template <int Blocks> struct alignas(128) Stages {
     char bytes[2][VEA_DECODE_STAGE(Blocks)];
     Barrier landed[2];
 };

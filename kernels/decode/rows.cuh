@@ -248,8 +248,8 @@ template <int Blocks, int Tiles> struct Rows {
                     reinterpret_cast<float4 *>(own + run_in(i / 2))[i % 2] = {four[0], four[1], four[2],
                                                                               four[3]};
             }
-            if (lane() % 4 == 0)
-                *reinterpret_cast<float2 *>(own + blocks * VEA_BLOCK) = {m[tile],
+            if (lane() % 4 == 0) // with the padding, or the L2 would fetch that from memory for the merge
+                *reinterpret_cast<float4 *>(own + blocks * VEA_BLOCK) = {m[tile],
                                                                          is_spoiled ? not_a_number() : total};
         }
     }

@@ -1,9 +1,10 @@
 /* How attention over a cache is cut up. Both C and CUDA read this file.
  *
  * A KV head's keys come as *items*: its coded pages, and then its exact tokens in blocks of 32, with the
- * sequence's first token in front. Every item of every head is a *slot* on one line, and the workers take
- * equal stretches of it, so all finish together whatever the lengths. Where a stretch meets a head, it leaves
- * a *part* to merge. With `splits`, a head has that many slots, and each is a stretch. */
+ * sequence's first token in front. Every item of every head is a *slot* on one line, or two if it is a wide
+ * page. The workers take equal stretches of it, so all finish together whatever the lengths. Where a stretch
+ * meets a head, it leaves a *part* to merge. With `splits`, a head has that many slots, and each is a
+ * stretch. */
 #ifndef VEA_KERNELS_DECODE_SCHEDULE_H
 #define VEA_KERNELS_DECODE_SCHEDULE_H
 
@@ -33,12 +34,14 @@ VEA_TEAM vea_kv_keys vea_kv_keys_of(const vea_kv_step_job *job, int32_t sequence
     keys.exact_from = vea_max(coded * VEA_PAGE, first_key) - keys.has_first;
     keys.exact = keys.length - keys.exact_from;
     keys.items = keys.pages + vea_ceil_div(keys.exact, VEA_BLOCK);
-    keys.slots = job->splits ? job->splits : vea_max(keys.items, 1);
+    keys.slots = job->splits ? job->splits : vea_max(keys.items + job->has_wide_pages * keys.pages, 1);
     return keys;
 }
 
 VEA_TEAM int32_t vea_kv_item_at(const vea_kv_step_job *job, const vea_kv_keys *keys, int32_t slot) {
-    return job->splits ? (int32_t)((int64_t)slot * keys->items / job->splits) : vea_min(slot, keys->items);
+    if (job->splits)
+        return (int32_t)((int64_t)slot * keys->items / job->splits);
+    return vea_min(slot - job->has_wide_pages * vea_min((slot + 1) >> 1, keys->pages), keys->items);
 }
 
 VEA_TEAM int32_t vea_kv_exact_position(const vea_kv_keys *keys, int32_t nth) {

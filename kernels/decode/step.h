@@ -23,7 +23,7 @@ enum {
 #define VEA_DECODE_CHUNK(blocks) (((blocks) > 4 ? (blocks) : 4) * 2048)
 #define VEA_DECODE_STAGE(blocks) (VEA_DECODE_CHUNK(blocks) / 16 * 17)
 #define VEA_DECODE_SHARED(blocks, rows) \
-    (2 * VEA_DECODE_STAGE(blocks) + 16 + (rows)*4 * ((blocks)*VEA_BLOCK + 4))
+    (2 * VEA_DECODE_STAGE(blocks) + 128 + (rows)*4 * ((blocks)*VEA_BLOCK + 4))
 
 /* A sequence's length before and after an append. `to` may be VEA_KV_REFUSED. */
 typedef struct vea_kv_growth {
@@ -58,6 +58,7 @@ typedef struct vea_kv_step_job {
     /* The second kernel's first teams merge, and its last keep exact tokens. Then all code full pages. */
     int32_t teams, merge_teams, keep_teams;
     bool on_tensor_cores; /* exact tokens, if they have 16 bits and come in whole runs */
+    bool has_wide_pages;  /* a page takes over twice as long as a block of exact tokens */
     bool all_or_nothing, plans;
 } vea_kv_step_job;
 
