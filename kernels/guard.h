@@ -28,7 +28,15 @@ enum {
 };
 
 /* Too few numbers for rounding errors to average out. */
-enum { VEA_FEW_CHANNELS = 16, VEA_FEW_KEYS = 3, VEA_FEW_ROWS = 16, VEA_KEYS_OF_FEW_ROWS = 256 };
+enum { VEA_FEW_CHANNELS = 16, VEA_FEW_KEYS = 3, VEA_FEW_ROWS = 16 };
+
+VEA_INLINE int vea_has_few_numbers(int32_t rows, int32_t keys, int32_t v_dim) {
+    return rows < VEA_FEW_ROWS || keys < VEA_FEW_KEYS || v_dim < VEA_FEW_CHANNELS;
+}
+
+/* V has few values if it has more than a tile of keys, and no more than so many 32nds of those in its sample
+ * differ in the probes' channels. Only the bits that e4m3 would keep count. */
+enum { VEA_FEW_VALUES = 22, VEA_VALUE_SHIFT = 20, VEA_VALUE_MIXER = 0x2545f491 };
 
 /* Channels count as copies if their sizes in the sample lie within this ratio. */
 #define VEA_ALIKE_RATIO (1 + 0x1p-6F)
@@ -36,17 +44,16 @@ enum { VEA_FEW_CHANNELS = 16, VEA_FEW_KEYS = 3, VEA_FEW_ROWS = 16, VEA_KEYS_OF_F
 typedef struct __attribute__((aligned(16))) vea_guard_block {
     uint32_t reasons;
     float least_v, most_v; /* the smallest of the head's `v_sizes` that is not 0, and the largest */
-    int32_t live_keys;
 } vea_guard_block;
 
 /* One launch's part in a guarded call. */
 typedef struct vea_guard {
     vea_guard_block *blocks; /* [batch, heads, pieces of VEA_GUARD_ROWS]; NULL without the guard */
     uint32_t *found;       /* on a GPU: the reasons of all the blocks that a launch has left to a later one */
-    float *v_sizes;        /* as v_scale: each channel's largest magnitude in the screen's sample */
+    float *v_sizes;        /* as v_scale: each channel's sum of magnitudes in the screen's sample */
     uint32_t needs, skips; /* reasons */
     float most_slope;      /* of a logit, in P's codes for each unit of score */
-    float underflow; /* v_range / 2048: times the root of a row's top weight, twice what underflow can add */
+    float v_range;         /* the largest of V's codes */
 } vea_guard;
 
 VEA_INLINE int vea_guard_takes(const vea_guard *guard, uint32_t reasons) {
@@ -82,18 +89,37 @@ VEA_INLINE float vea_guard_sampled_limit(int32_t head_dim) {
     return vea_guard_most_slope(head_dim, 127) * (127 * 127 / 1.75F);
 }
 
-/* If nothing cancels, a row's largest channel all but surely reaches 1% of V's size / sqrt(keys) for each
- * channel up to these. */
-enum { VEA_MANY_CHANNELS = 80 };
+/* A probe is a channel of V with scrambled signs, so its product with P has the size of a row's terms and
+ * none of their mean. Probe i flips a sign by bit 0 of its own code and by bit i + 1 of a partner's, so
+ * values that repeat add up, as their rounding errors do. */
+enum { VEA_FIRST_PROBE = 4, VEA_PROBES = 4, VEA_PROBE_PARTNER = 8 /* channels further on */ };
 
-/* Channels are judged over VEA_FEW_ROWS rows at a time. A key with this much weight is often a sink, whose
- * value is small. */
-#define VEA_HEAVY_KEY 0.25F
-/* Rows are alike if four channels differ by less than so many limits in all. N(0,1) gives about five. */
-#define VEA_ALIKE_LIMITS 2.8F
+/* The least that a result may be, as a share of its terms. */
+#define VEA_LEAST_CHANNEL 0.3F
+#define VEA_LEAST_ROW 0.29F
+#define VEA_OWN_TERMS 1.5F      /* a row's share of its warp's terms is at most so many times its own */
+enum { VEA_ROW_CHANNELS = 32 }; /* the first, by which a row is judged */
 
-/* Halving a float's bits gives 1 / its root to within 4%, in two instructions. */
-enum { VEA_INVERSE_ROOT_BITS = 0x5f3759df };
+/* The terms count as at most so much of V's range, times the weight of all keys but the heaviest. */
+#define VEA_MOST_TERMS 0.25F
+
+/* Underflow is in proportion to V's range and the root of a row's top weight. It makes the terms count as at
+ * least the first of these, and a row must reach the second. */
+#define VEA_UNDERFLOW_TERMS (1 / 576.0F)
+#define VEA_UNDERFLOW_ROW (1 / 768.0F)
+#define VEA_UNDERFLOW_CODE (1 / 48.0F) /* and this, in the codes of V's smallest channel */
+
+/* Sampled sizes within this ratio differ mostly by chance, and move together by up to the slack. */
+#define VEA_CHANCE_RATIO 4
+#define VEA_CHANCE_SLACK 1.3F
+
+/* Whether a block is too short to judge its channels, and so gets the last resort if the one before does. */
+VEA_INLINE int vea_follows_last_block(int32_t first_row, int32_t rows) {
+    return first_row > 0 && rows < VEA_GUARD_ROWS / 2;
+}
+
+/* Halving a float's bits gives its root to within 4%, in two instructions. */
+enum { VEA_ROOT_BITS = 0x1fbb4f2e };
 
 /* The screen's second argument. */
 typedef struct vea_screen_job {

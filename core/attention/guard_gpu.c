@@ -6,6 +6,7 @@
 #include "variants/variant.h"
 
 VEA_EMBEDDED_IMAGE(full);
+VEA_EMBEDDED_IMAGE(merged);
 
 vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
     int32_t architecture, multiprocessors;
@@ -30,14 +31,30 @@ vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, vo
                                              .arguments = {&launch, &launches->screen}});
 }
 
+/* A kernel checks its own blocks, unless it leaves them in parts. */
+static vea_status launch_checked(const vea_variant *variant, const vea_launch *launch, int32_t gpu,
+                                 void *stream, bool after_quantizer) {
+    VEA_TRY(vea_variant_launch(variant, launch, gpu, stream, after_quantizer));
+    if (launch->splits == 1)
+        return VEA_OK;
+    return vea_gpu_launch(&(vea_kernel_call){.image = &merged_image,
+                                             .entry = "vea_check_merged",
+                                             .gpu = gpu,
+                                             .stream = stream,
+                                             .grid = {vea_guard_block_count(&launch->mask)},
+                                             .block = {2 * VEA_GUARD_ROWS},
+                                             .starts_early = true,
+                                             .arguments = {launch}});
+}
+
 static vea_status launch_each(vea_guarded_launches *launches, int32_t gpu, void *stream,
                               bool after_quantizer) {
     if (launches->has_int8) {
-        VEA_TRY(vea_variant_launch(&vea_hopper, &launches->int8, gpu, stream, after_quantizer));
+        VEA_TRY(launch_checked(&vea_hopper, &launches->int8, gpu, stream, after_quantizer));
         /* Heads that the screen has flagged need only the quantizer's V, and so start beside it too. */
         launches->qk16.progress = launches->int8.progress;
     }
-    VEA_TRY(vea_variant_launch(&vea_hopper_qk16, &launches->qk16, gpu, stream, after_quantizer));
+    VEA_TRY(launch_checked(&vea_hopper_qk16, &launches->qk16, gpu, stream, after_quantizer));
     return vea_launch_full(launches, gpu, stream);
 }
 
@@ -55,9 +72,8 @@ vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu,
 }
 
 bool vea_is_all_full(const vea_launch *launch) {
-    const bool has_few_numbers = launch->v_dim < VEA_FEW_CHANNELS || launch->kv_len < VEA_FEW_KEYS ||
-                                 (launch->q_len < VEA_FEW_ROWS && launch->kv_len <= VEA_KEYS_OF_FEW_ROWS);
-    return has_few_numbers && !launch->mask.q_lens && !launch->mask.cu_seqlens_q; /* so no block is empty */
+    const bool may_have_empty_blocks = launch->mask.q_lens || launch->mask.cu_seqlens_q;
+    return vea_has_few_numbers(launch->q_len, launch->kv_len, launch->v_dim) && !may_have_empty_blocks;
 }
 
 vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {

@@ -51,8 +51,7 @@ static int64_t count_jobs(const vea_launch *launch, int32_t job_blocks) {
 
 static bool can_take(const vea_staged *staged, const vea_problem *problem, const vea_launch *launch) {
     const vea_dtype dtype = problem->q.dtype;
-    const bool has_few_numbers =
-        launch->v_dim < VEA_FEW_CHANNELS || launch->kv_len < VEA_FEW_KEYS || launch->q_len < VEA_FEW_ROWS;
+    const bool has_few_numbers = vea_has_few_numbers(launch->q_len, launch->kv_len, launch->v_dim);
     const bool has_few_jobs = count_jobs(launch, 1) <= INT32_MAX;
     return has_usual_options(staged, launch) && has_few_jobs && has_plain_mask(&launch->mask) &&
            !has_few_numbers && can_read(&problem->q, dtype) && can_read(&problem->k, dtype) &&

@@ -54,6 +54,9 @@ static void place_block(const model_job *job, const vea_q_tile *q_tile, int32_t 
     *block = (q_block){.rows = {first_row, first_row + q_tile->block_rows}};
     if (guard->blocks)
         block->guarded = &guard->blocks[vea_guard_index(head->mask, &head->sequence, head->head, first_row)];
+    if (block->guarded && job->arithmetic->reads_floats &&
+        vea_follows_last_block(first_row, head->sequence.rows - first_row))
+        block->guarded->reasons |= block->guarded[-1].reasons & VEA_FULL_REASONS;
     block->is_taken = !block->guarded || vea_guard_takes(guard, block->guarded->reasons);
     if (block->is_taken)
         block->mask = vea_block_mask(head, block->rows, job->work, &job->vanishing);
@@ -75,7 +78,11 @@ static bool place_q_tile(const model_job *job, int64_t index, thread_scratch *sc
         (vea_head_mask){mask, place.sequence, work->head_from + (int32_t)(head % work->heads), false};
     q_tile->block_rows = job->arithmetic->block_rows;
     q_tile->tile_keys = job->arithmetic->tile_keys;
+    q_tile->probes = checks_blocks(job) ? VEA_PROBES : 0;
     q_tile->first_row = place.rows.from - place.rows.from % q_tile->block_rows;
+    if (checks_blocks(job) && work->row_from >= place.sequence.first_row + q_tile->first_row &&
+        vea_follows_last_block(q_tile->first_row, place.sequence.rows - q_tile->first_row))
+        q_tile->first_row -= q_tile->block_rows; /* that one has a say, though the work leaves it out */
     scratch->wanted = (vea_span){place.rows.from - q_tile->first_row, place.rows.to - q_tile->first_row};
     scratch->block_count = (int32_t)vea_pieces(scratch->wanted.to, q_tile->block_rows);
     q_tile->rows = scratch->wanted.to;
@@ -163,6 +170,12 @@ static void fetch_scales(vea_q_tile *q_tile) {
         q_tile->v_tile_scale = fmaf(q_tile->k_scale[key], 0, q_tile->v_tile_scale);
 }
 
+/* The block's rows that this launch computes, counted from the Q tile's first. */
+static vea_span computed_rows(const vea_q_tile *q_tile, const q_block *block) {
+    const int32_t first = block->rows.from - q_tile->first_row;
+    return (vea_span){first, block->is_taken ? vea_smaller(first + q_tile->block_rows, q_tile->rows) : first};
+}
+
 static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile) {
     vea_q_tile *q_tile = &scratch->q_tile;
     bool visited = false;
@@ -181,9 +194,8 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
         return;
     fetch_scales(q_tile);
     vea_fetch_tile(job->operands, q_tile);
-    for (int32_t i = 0; i < scratch->block_count; i++)
-        if (q_tile->kinds[i] != VEA_TILE_SKIPPED && checks_blocks(job))
-            vea_check_tile(&scratch->blocks[i].check, q_tile);
+    if (checks_blocks(job))
+        vea_write_probes(q_tile);
     for (int32_t row = 0; row < q_tile->rows; row++) {
         if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
@@ -192,31 +204,28 @@ static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile
     }
     job->arithmetic->steps[job->path](q_tile, &scratch->workspace);
     q_tile->is_new = false;
+    for (int32_t i = 0; i < scratch->block_count; i++)
+        if (q_tile->kinds[i] != VEA_TILE_SKIPPED && checks_blocks(job))
+            vea_check_tile(&scratch->blocks[i].check, q_tile, computed_rows(q_tile, &scratch->blocks[i]));
     for (int32_t row = scratch->wanted.from; row < scratch->wanted.to; row++)
         if (vea_q_tile_kind(q_tile, row) != VEA_TILE_SKIPPED)
             vea_capture_tile(job->arithmetic, q_tile, row);
 }
 
-/* The block's rows that this launch computes, counted from the Q tile's first. */
-static vea_span computed_rows(const vea_q_tile *q_tile, const q_block *block) {
-    const int32_t first = block->rows.from - q_tile->first_row;
-    return (vea_span){first, block->is_taken ? vea_smaller(first + q_tile->block_rows, q_tile->rows) : first};
-}
-
 static void end_part(const model_job *job, thread_scratch *scratch, q_block *block, int32_t part) {
     const vea_span rows = computed_rows(&scratch->q_tile, block);
+    if (checks_blocks(job))
+        vea_check_part(&block->check, &scratch->q_tile, &scratch->totals, rows, part);
     for (int32_t row = rows.from; row < rows.to; row++)
         vea_add_part(job->arithmetic, &scratch->q_tile, part, row, &scratch->totals);
-    if (checks_blocks(job))
-        vea_check_part(&block->check, &scratch->q_tile, rows, part, block->guarded);
 }
 
 static void finish_block(const model_job *job, thread_scratch *scratch, const q_block *block) {
     const vea_q_tile *q_tile = &scratch->q_tile;
     const vea_span rows = computed_rows(q_tile, block);
-    if (block->guarded && checks_blocks(job))
+    if (block->is_taken && block->guarded && checks_blocks(job))
         block->guarded->reasons |=
-            vea_check_rows(&block->check, q_tile, &scratch->totals, rows, block->guarded);
+            vea_check_block(&block->check, q_tile, &scratch->totals, rows, block->guarded);
     for (int32_t row = rows.from; row < rows.to; row++)
         if (row >= scratch->wanted.from && row < scratch->wanted.to)
             vea_finish_row(q_tile, &scratch->totals, job->work, row);

@@ -1,162 +1,221 @@
+/* Results count in the largest scale among a row's tiles of V, and sums take the order of a GPU's lanes. */
 #include "model/guard_check.h"
+
+#include <float.h>
+#include <string.h>
 
 #include "cpu/tasks.h"
 #include "model/hopper_rules.h"
-#include "tensor/scalar.h"
+#include "model/wide_step.h"
 
-enum { GROUPS = 4 };         /* of channels: those that one thread of a row holds */
-enum { RUN = VEA_FEW_ROWS }; /* rows that a channel is judged over */
+enum { WARP_ROWS = 16, WARPS = VEA_GUARD_ROWS / WARP_ROWS, QUADS = WARP_ROWS / 2, QUAD_LANES = 4 };
 
-static float top_weight_of(float top_m, float m, float d) {
-    const float top_probability = 448;
-    return (top_probability * vea_ex2(top_m - m)) * vea_rcp(d);
+/* ---- The evidence ---- */
+
+/* The first of a row's two. */
+static int32_t probe_of(int32_t row) {
+    return row / QUADS % 2 * 2;
 }
 
-/* 1 / sqrt(keys): what even weights leave of values that have no mean. */
-static float even_share_of(int32_t tiles, const vea_guard_block *block) {
-    const float keys = (float)vea_smaller(tiles * VEA_HOPPER_TILE_KEYS, block->live_keys);
-    return vea_f32_from_bits(VEA_INVERSE_ROOT_BITS - (vea_f32_bits(keys) >> 1));
-}
-
-/* Turns V's codes into about its values. */
-static float code_size_of(const vea_q_tile *q_tile) {
-    return q_tile->launch->v_tile_scale ? 1 : q_tile->launch->v_scale[vea_first_channel(q_tile)];
-}
-
-/* ---- Channels ---- */
-
-/* Both are 0 for a row that is absent or sees no key. */
-typedef struct run_of_rows {
-    int32_t first, count;
-    float to_result[RUN]; /* from totals to V's codes */
-    float limit[RUN];     /* for V's largest channel */
-} run_of_rows;
-
-/* In the order of a warp. */
-static float sum_over_rows(float values[RUN]) {
-    for (int32_t half = RUN / 2; half > 0; half /= 2)
-        for (int32_t i = 0; i < half; i++)
-            values[i] += values[i + half];
-    return values[0];
-}
-
-static void find_limits(const vea_q_tile *q_tile, float v_unit, float even_share,
-                        const vea_guard_block *block, run_of_rows *run) {
-    const float unit = q_tile->launch->guard.underflow * code_size_of(q_tile);
-    const float one_term = unit * 256 * v_unit * even_share; /* the sample may have missed V's largest */
-    const float rounding = fmaxf(block->most_v / 4, one_term) * even_share;
-    for (int32_t i = 0; i < run->count; i++) {
-        const int32_t row = run->first + i;
-        const float d = isnan(q_tile->v_units[row].size) ? NAN : q_tile->d[0][row];
-        const float top_weight =
-            top_weight_of(vea_hopper_m(q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row]), q_tile->m[row], d);
-        const float spread_weight = top_weight < VEA_HEAVY_KEY ? 1 : (1 - top_weight) / 2;
-        /* In a short run, only flat weights tell a small channel from chance. */
-        const bool can_tell = run->count == RUN || top_weight < even_share * even_share * 2;
-        run->to_result[i] = d != 0 ? vea_rcp(d) * q_tile->v_units[row].size : 0;
-        run->limit[i] =
-            d != 0 ? fmaxf(unit * (v_unit * sqrtf(top_weight)), can_tell ? rounding * spread_weight : 0) : 0;
+void vea_write_probes(vea_q_tile *q_tile) {
+    for (int32_t probe = 0; probe < VEA_PROBES; probe++) {
+        const uint8_t *own = q_tile->v[VEA_FIRST_PROBE + probe],
+                      *partner = q_tile->v[VEA_FIRST_PROBE + VEA_PROBE_PARTNER + probe];
+        uint8_t *codes = q_tile->v[q_tile->launch->v_dim + probe];
+#pragma omp simd
+        for (int32_t position = 0; position < VEA_HOPPER_TILE_KEYS; position++)
+            codes[position] = own[position] ^ ((own[position] ^ partner[position] >> (probe + 1)) & 1) << 7;
+        if (q_tile->key_tile == 0) /* a sequence's first value is exact */
+            codes[0] = 0;
     }
 }
 
-/* Compares each of the first 8 rows with the one 8 further, in four groups of the first 16 channels. */
-static bool are_alike(const vea_q_tile *q_tile, const run_of_rows *run) {
-    int32_t alike = 0;
-    for (int32_t i = 0; i < RUN / 2; i++) {
-        for (int32_t group = 0; group < GROUPS; group++) {
-            float apart = 0;
-            for (int32_t j = 0; j < 4; j++) {
-                const float *totals = &q_tile->ro[j / 2 * 8 + 2 * group + j % 2][run->first + i];
-                apart += fabsf(fmaf(totals[0], run->to_result[i], -(totals[8] * run->to_result[i + 8])));
-            }
-            alike += apart * code_size_of(q_tile) < run->limit[i + group % 2 * 8] * VEA_ALIKE_LIMITS;
-        }
-    }
-    return alike >= RUN * GROUPS / 4;
-}
-
-/* Whether an eighth of the channels are under their limits, or in a whole run one is under a quarter of it.
- */
-static bool has_weak_channels(const vea_q_tile *q_tile, run_of_rows *run, const vea_guard_block *block) {
-    const vea_launch *launch = q_tile->launch;
-    const float limits = sum_over_rows(run->limit) * vea_rcp(block->most_v);
-    int32_t weak = 0, lost = 0;
-    for (int32_t channel = 0; channel < launch->v_dim; channel++) {
-        const int64_t at = vea_first_channel(q_tile) + channel;
-        float sizes[RUN] = {0};
-        for (int32_t i = 0; i < run->count; i++)
-            sizes[i] = fmaxf(fabsf(q_tile->ro[channel][run->first + i]) * run->to_result[i], 0);
-        const float size = sum_over_rows(sizes) * launch->v_scale[at],
-                    least = limits * launch->guard.v_sizes[at];
-        weak += size < least;
-        lost += size < least / 4;
-    }
-    return 8 * weak >= launch->v_dim || (lost > 0 && run->count == RUN);
-}
-
-/* ---- Rows ---- */
-
-/* Whether a row's result stands well above `need`, which bounds what underflow in P and V can add to it, and
- * reaches `least`, under which it has cancelled and keeps the rounding errors of its larger terms. */
-static bool is_large_enough(const vea_q_tile *q_tile, const vea_totals *totals, int32_t row, float need,
-                            float floor, float least) {
-    const vea_launch *launch = q_tile->launch;
-    float largest[GROUPS] = {0};
-    for (int32_t channel = 0; channel < launch->v_dim; channel++)
-        largest[channel / 2 % GROUPS] =
-            vea_higher(largest[channel / 2 % GROUPS], fabsf(totals->ro[row][channel]));
-    bool each = true, some = false, has_cancelled = true;
-    for (int32_t group = 0; group < GROUPS; group++) {
-        const float size = largest[group] * (vea_rcp(totals->d[row]) * totals->v_unit[row]);
-        each &= isfinite(size) && size >= launch->guard.underflow * need;
-        some |= size >= floor * need;
-        has_cancelled &= size * code_size_of(q_tile) < least;
-    }
-    return each && some && !has_cancelled && !isnan(launch->v_scale[vea_first_channel(q_tile)]);
-}
-
-void vea_check_tile(vea_block_check *check, const vea_q_tile *q_tile) {
+void vea_check_tile(vea_block_check *check, const vea_q_tile *q_tile, vea_span rows) {
     for (int32_t key = 0; key < q_tile->real_keys; key++)
         check->k_step = vea_higher(check->k_step, q_tile->k_scale[key]);
-    check->part_tiles++;
-}
-
-void vea_check_part(vea_block_check *check, const vea_q_tile *q_tile, vea_span rows, int32_t part,
-                    const vea_guard_block *block) {
-    const float v_unit = q_tile->launch->v_tile_scale ? vea_largest_v_unit(&q_tile->v_units[rows.from]) : 1;
-    for (int32_t first = rows.from; first < rows.to && q_tile->head.sequence.rows >= RUN; first += RUN) {
-        run_of_rows run = {.first = first, .count = vea_smaller(rows.to - first, RUN)};
-        find_limits(q_tile, v_unit, even_share_of(check->part_tiles, block), block, &run);
-        check->has_weak_channels |=
-            (run.count < RUN || are_alike(q_tile, &run)) && has_weak_channels(q_tile, &run, block);
-    }
-    check->v_unit = fmaxf(check->v_unit, v_unit);
-    check->tiles += check->part_tiles;
-    check->part_tiles = 0;
     for (int32_t row = rows.from; row < rows.to; row++) {
-        const float m = vea_hopper_m(q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row]);
-        check->top_m[row - rows.from] = part ? fmaxf(check->top_m[row - rows.from], m) : m;
+        const int32_t probe = q_tile->launch->v_dim + probe_of(row);
+        const float a = q_tile->pv[probe][row], b = q_tile->pv[probe + 1][row],
+                    kept = q_tile->rescale[row] * q_tile->v_unit_change[row];
+        float *squares = &check->part_squares[row - rows.from];
+        *squares = fmaf(*squares, kept * kept, fmaf(b, b, a * a));
     }
 }
 
-uint32_t vea_check_rows(const vea_block_check *check, const vea_q_tile *q_tile, const vea_totals *totals,
-                        vea_span rows, const vea_guard_block *block) {
-    const vea_launch *launch = q_tile->launch;
-    const bool is_wide = vea_has_wide_qk(launch);
-    const uint32_t small_result = is_wide ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT;
-    const float floor = fmaxf(launch->guard.underflow * 8, block->most_v * vea_rcp(block->least_v) / 16);
-    const float least = block->least_v * ((float)vea_smaller(launch->v_dim, VEA_MANY_CHANNELS) * 0.01F) *
-                        even_share_of(check->tiles, block);
-    uint32_t reasons = check->has_weak_channels ? small_result : 0;
+static float rescaled(float squares, float factor) {
+    return (squares * factor) * factor;
+}
+
+void vea_check_part(vea_block_check *check, const vea_q_tile *q_tile, const vea_totals *totals, vea_span rows,
+                    int32_t part) {
     for (int32_t row = rows.from; row < rows.to; row++) {
-        const float top_weight = top_weight_of(check->top_m[row - rows.from], totals->m[row], totals->d[row]);
+        const vea_v_unit *unit = &q_tile->v_units[row];
+        vea_row_evidence own = {vea_hopper_m(q_tile->carried[VEA_HOPPER_LOWEST_BIAS][row]),
+                                q_tile->launch->v_tile_scale ? vea_largest_v_unit(unit) : 1, 0};
+        own.squares = rescaled(check->part_squares[row - rows.from], unit->size * vea_rcp(own.v_unit));
+        check->part_squares[row - rows.from] = 0;
+        vea_row_evidence *all = &check->rows[row - rows.from];
+        if (part == 0) {
+            *all = own;
+            continue;
+        }
+        const float m = fmaxf(totals->m[row], q_tile->m[row]), v_unit = vea_higher(all->v_unit, own.v_unit);
+        const float kept = vea_ex2(totals->m[row] - m) * (all->v_unit * vea_rcp(v_unit)),
+                    weight = vea_ex2(q_tile->m[row] - m) * (own.v_unit * vea_rcp(v_unit));
+        *all = (vea_row_evidence){fmaxf(all->top_m, own.top_m), v_unit,
+                                  rescaled(all->squares, kept) + rescaled(own.squares, weight)};
+    }
+}
+
+/* ---- The verdict ---- */
+
+typedef struct judged_block {
+    const vea_q_tile *q_tile;
+    const vea_totals *totals;
+    vea_span rows;
+    float sizes[VEA_MAX_CHANNELS];   /* of each channel's codes, where the largest channel's is about 1 */
+    float weights[VEA_ROW_CHANNELS]; /* their reciprocals; both are 0 if the sample shows no size */
+    float underflow_floor;           /* of a row, over the root of its top weight */
+
+    /* All are 0 for a row that is absent or sees no key. */
+    float to_result[VEA_GUARD_ROWS], terms[VEA_GUARD_ROWS], top_root[VEA_GUARD_ROWS];
+} judged_block;
+
+/* A NaN counts as the largest float. */
+static float rough_root(float x) {
+    return vea_f32_from_bits((vea_f32_bits(fminf(x, FLT_MAX)) >> 1) + VEA_ROOT_BITS);
+}
+
+static void find_sizes(judged_block *block, const vea_guard_block *record) {
+    const vea_launch *launch = block->q_tile->launch;
+    const float spread = record->most_v * vea_rcp(record->least_v), inverse = vea_rcp(record->most_v);
+    const float typical = vea_rcp(rough_root(spread)),
+                slack = spread < VEA_CHANCE_RATIO ? VEA_CHANCE_SLACK : 1;
+    const float inverse_slack = vea_rcp(slack);
+    const int64_t first = vea_first_channel(block->q_tile);
+    for (int32_t channel = 0; channel < launch->v_dim; channel++) {
+        const float sampled = launch->guard.v_sizes[first + channel] * inverse;
+        if (!(sampled > 0))
+            continue;
+        const float size = fminf(fmaxf(typical, sampled * inverse_slack), sampled * slack);
+        block->sizes[channel] = launch->v_tile_scale ? size * vea_rcp(launch->v_scale[first + channel]) : 1;
+        if (channel < VEA_ROW_CHANNELS && block->sizes[channel] > 0)
+            block->weights[channel] = vea_rcp(block->sizes[channel]);
+    }
+    block->underflow_floor = fmaxf(launch->guard.v_range * VEA_UNDERFLOW_ROW, spread * VEA_UNDERFLOW_CODE);
+}
+
+static void find_terms(judged_block *block, const vea_row_evidence *evidence, int32_t row) {
+    const float top_probability = 448, v_range = block->q_tile->launch->guard.v_range;
+    const float reciprocal = vea_rcp(block->totals->d[row]);
+    const float top_weight =
+        (top_probability * vea_ex2(evidence->top_m - block->totals->m[row])) * reciprocal;
+    const float *sizes = &block->sizes[VEA_FIRST_PROBE + probe_of(row)];
+    const float measured =
+        rough_root(evidence->squares * vea_rcp(fmaf(sizes[1], sizes[1], sizes[0] * sizes[0]))) * reciprocal;
+    const int32_t i = row - block->rows.from;
+    block->to_result[i] = reciprocal * (block->totals->v_unit[row] * vea_rcp(evidence->v_unit));
+    block->top_root[i] = rough_root(top_weight);
+    block->terms[i] = fmaxf(fminf(measured, (1 - top_weight) * (v_range * VEA_MOST_TERMS)),
+                            block->top_root[i] * (v_range * VEA_UNDERFLOW_TERMS));
+}
+
+static float sum_of_warp(const float *values) {
+    float sums[WARP_ROWS];
+    memcpy(sums, values, sizeof sums);
+    for (int32_t half = WARP_ROWS / 2; half > 0; half /= 2)
+        for (int32_t i = 0; i < half; i++)
+            sums[i] += sums[i + half];
+    return sums[0];
+}
+
+static bool is_weak_row(const judged_block *block, int32_t i, float terms_a_root) {
+    const vea_launch *launch = block->q_tile->launch;
+    const float *ro = block->totals->ro[block->rows.from + i];
+    const int32_t channels = vea_smaller(launch->v_dim, VEA_ROW_CHANNELS);
+    float sums[QUAD_LANES] = {0};
+    bool is_finite = !isnan(launch->v_scale[vea_first_channel(block->q_tile)]);
+    for (int32_t channel = 0; channel < channels; channel++) {
+        float *sum = &sums[channel / 2 % QUAD_LANES];
+        *sum = fmaf(fabsf(ro[channel]), block->weights[channel], *sum);
+    }
+    for (int32_t channel = 0; channel < launch->v_dim && launch->splits > 1; channel++)
+        is_finite &= isfinite(ro[channel]) != 0;
+    const float least =
+        fmaxf(fminf(VEA_OWN_TERMS * block->terms[i], block->top_root[i] * terms_a_root) * VEA_LEAST_ROW,
+              block->top_root[i] * block->underflow_floor);
+    return !(is_finite &&
+             ((sums[0] + sums[1]) + (sums[2] + sums[3])) * block->to_result[i] >= least * (float)channels);
+}
+
+/* A lane adds the magnitudes of its row i and the one 8 further, in units of 512 codes, and rounds to bf16.
+ */
+VEA_ALWAYS_INLINE void add_pair(const judged_block *block, int32_t i, float *restrict pair,
+                                float *restrict powers) {
+    const int32_t channels = block->q_tile->launch->v_dim, rows = block->rows.to - block->rows.from;
+    const bool has_second = i + QUADS < rows;
+    const float *a = block->totals->ro[block->rows.from + (i < rows ? i : 0)],
+                *b = has_second ? block->totals->ro[block->rows.from + i + QUADS] : a;
+    const float a_factor = block->to_result[i] * 0x1p-9F, b_factor = block->to_result[i + QUADS] * 0x1p-9F;
+#pragma omp simd
+    for (int32_t channel = 0; channel < channels; channel++) {
+        const float product = fabsf(a[channel]) * a_factor, first = product > 1   ? 1
+                                                                    : product > 0 ? product
+                                                                                  : 0;
+        const uint32_t bits = vea_f32_bits(has_second ? fmaf(fabsf(b[channel]), b_factor, first) : first);
+        pair[channel] = vea_f32_from_bits((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000U);
+    }
+    vea_find_powers(pair, channels, 0x1p-126F, powers);
+}
+
+VEA_ON_EVERY_PATH(find_pair, add_pair, (const judged_block *block, int32_t i, float *pair, float *powers),
+                  (block, i, pair, powers))
+
+/* Two 16-bit products with ones add the pairs. */
+static bool has_weak_channel(const judged_block *block, float terms) {
+    const int32_t channels = block->q_tile->launch->v_dim;
+    float sums[VEA_MAX_CHANNELS] = {0}, ones[VEA_WIDE_STEP];
+    float pairs[VEA_WIDE_STEP][VEA_MAX_CHANNELS] = {0}, powers[VEA_WIDE_STEP][VEA_MAX_CHANNELS] = {0};
+    for (int32_t first = 0; first < WARPS * QUADS; first += VEA_WIDE_STEP) {
+        for (int32_t term = 0; term < VEA_WIDE_STEP; term++) {
+            find_pair(block, (first + term) / QUADS * WARP_ROWS + term % QUADS, pairs[term], powers[term]);
+            ones[term] = 1;
+        }
+        vea_add_wide_step(sums, channels, pairs[0], powers[0], VEA_MAX_CHANNELS, ones, ones);
+    }
+    bool is_weak = false;
+    for (int32_t channel = 0; channel < channels; channel++)
+        is_weak |= sums[channel] < block->sizes[channel] * (terms * (VEA_LEAST_CHANNEL * 0x1p-9F));
+    return is_weak;
+}
+
+static bool has_small_result(judged_block *block) {
+    const vea_q_tile *q_tile = block->q_tile;
+    const int32_t rows = block->rows.to - block->rows.from;
+    float terms[WARPS];
+    for (int32_t warp = 0; warp < WARPS; warp++) {
+        const int32_t first = warp * WARP_ROWS, end = vea_smaller(first + WARP_ROWS, rows);
+        terms[warp] = sum_of_warp(&block->terms[first]);
+        const float terms_a_root = terms[warp] * vea_rcp(sum_of_warp(&block->top_root[first]));
+        for (int32_t i = first; i < end; i++)
+            if (block->totals->d[block->rows.from + i] != 0 && is_weak_row(block, i, terms_a_root))
+                return true;
+    }
+    return !vea_follows_last_block(q_tile->first_row + block->rows.from, rows) &&
+           has_weak_channel(block, (terms[0] + terms[1]) + (terms[2] + terms[3]));
+}
+
+uint32_t vea_check_block(const vea_block_check *check, const vea_q_tile *q_tile, const vea_totals *totals,
+                         vea_span rows, const vea_guard_block *record) {
+    const bool is_wide = vea_has_wide_qk(q_tile->launch);
+    judged_block block = {.q_tile = q_tile, .totals = totals, .rows = rows};
+    find_sizes(&block, record);
+    for (int32_t row = rows.from; row < rows.to; row++) {
         if (totals->d[row] == 0)
             continue;
-        if (!(vea_hopper_row_slope(q_tile, row) * check->k_step <= launch->guard.most_slope))
-            reasons |= is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS;
-        else if (!is_large_enough(q_tile, totals, row, check->v_unit * sqrtf(top_weight), floor,
-                                  least * (1 - top_weight)))
-            reasons |= small_result;
+        if (!(vea_hopper_row_slope(q_tile, row) * check->k_step <= q_tile->launch->guard.most_slope))
+            return is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS;
+        find_terms(&block, &check->rows[row - rows.from], row);
     }
-    return reasons;
+    return !has_small_result(&block) ? 0 : is_wide ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT;
 }

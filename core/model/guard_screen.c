@@ -6,6 +6,7 @@
 #include "model/hopper_rules.h"
 #include "quantize_job.h"
 #include "tensor/convert.h"
+#include "tensor/scalar.h"
 
 typedef struct screen_job {
     const vea_launch *launch;
@@ -44,12 +45,14 @@ static bool are_alike(channel_sizes sizes) {
     return sizes.largest > 0 && spread_of(sizes) <= VEA_ALIKE_RATIO;
 }
 
+/* A channel's size is half of its range if it will be centred. Otherwise it is the largest magnitude or, with
+ * `sums`, the sum of them. */
 static channel_sizes sample_channels(const screened_head *head, const vea_tensor *tensor, bool centred,
-                                     float *each) {
+                                     bool sums, float *each) {
     float row[VEA_MAX_CHANNELS], low[VEA_MAX_CHANNELS], high[VEA_MAX_CHANNELS];
     const int64_t channels = tensor->shape[3];
     for (int64_t channel = 0; channel < channels; channel++)
-        low[channel] = INFINITY, high[channel] = -INFINITY;
+        low[channel] = INFINITY, high[channel] = -INFINITY, each[channel] = 0;
     for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES && head->live_count > 0; sample++) {
         const int32_t key = vea_sampled_key(head->live_span, sample);
         if (!head->live[key])
@@ -58,12 +61,13 @@ static channel_sizes sample_channels(const screened_head *head, const vea_tensor
         for (int64_t channel = 0; channel < channels; channel++) {
             low[channel] = fminf(low[channel], row[channel]);
             high[channel] = fmaxf(high[channel], row[channel]);
+            each[channel] += fabsf(row[channel]);
         }
     }
     channel_sizes sizes = {0, INFINITY};
     for (int64_t channel = 0; channel < channels; channel++) {
-        each[channel] = fmaxf(
-            centred ? 0.5F * high[channel] - 0.5F * low[channel] : fmaxf(high[channel], -low[channel]), 0);
+        const float plain = sums ? each[channel] : fmaxf(high[channel], -low[channel]);
+        each[channel] = fmaxf(centred ? 0.5F * high[channel] - 0.5F * low[channel] : plain, 0);
         add_size(&sizes, each[channel]);
     }
     return sizes;
@@ -84,14 +88,35 @@ static channel_sizes sample_queries(const screened_head *head, const vea_tensor 
     return sizes;
 }
 
+static bool has_few_values(const screened_head *head, const vea_tensor *v) {
+    float row[VEA_MAX_CHANNELS];
+    uint32_t values[VEA_MEAN_SAMPLES];
+    int32_t count = 0, distinct = 0;
+    for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES; sample++) {
+        const int32_t key = vea_sampled_key(head->live_span, sample);
+        if (!head->live[key])
+            continue;
+        load_row(v, head->sequence.batch, head->kv_head, head->sequence.first_key + key, row);
+        uint32_t mixed = 0;
+        for (int32_t probe = 0; probe < VEA_PROBES; probe++)
+            mixed = mixed * VEA_VALUE_MIXER + (vea_f32_bits(row[VEA_FIRST_PROBE + probe]) >> VEA_VALUE_SHIFT);
+        bool is_new = true;
+        for (int32_t earlier = 0; earlier < count; earlier++)
+            is_new &= values[earlier] != mixed;
+        values[count++] = mixed;
+        distinct += is_new;
+    }
+    return head->live_count > VEA_HOPPER_TILE_KEYS && 32 * distinct <= VEA_FEW_VALUES * count;
+}
+
 static uint32_t screen(const screen_job *job, const screened_head *head, int32_t group) {
     const vea_screen_job *limits = job->limits;
-    if (job->launch->v_dim < VEA_FEW_CHANNELS || head->live_count < VEA_FEW_KEYS ||
-        (head->sequence.rows < VEA_FEW_ROWS && head->live_count <= VEA_KEYS_OF_FEW_ROWS))
+    if (vea_has_few_numbers(head->sequence.rows, head->live_count, job->launch->v_dim) ||
+        has_few_values(head, &job->floats->v))
         return VEA_FEW_NUMBERS;
     float each[VEA_MAX_CHANNELS];
     const channel_sizes of_q = sample_queries(head, &job->floats->q, group),
-                        of_k = sample_channels(head, &job->floats->k, limits->smooth_k, each);
+                        of_k = sample_channels(head, &job->floats->k, limits->smooth_k, false, each);
     const float product = of_q.largest * of_k.largest;
     if (product * (job->launch->log2_scale * VEA_HOPPER_CODES_PER_OCTAVE) > limits->sampled_limit)
         return VEA_SAMPLED_LARGE_LOGITS;
@@ -114,10 +139,10 @@ static void screen_head(const void *context, int64_t index, void *scratch) {
         if (head.live[key])
             head.live_span = (vea_span){head.live_count++ ? head.live_span.from : key, key + 1};
     }
-    const channel_sizes of_v = sample_channels(&head, &job->floats->v, job->limits->smooth_v,
+    const channel_sizes of_v = sample_channels(&head, &job->floats->v, job->limits->smooth_v, true,
                                                job->launch->guard.v_sizes + index * job->launch->v_dim);
     const vea_guard_block block = {screen(job, &head, group), of_v.largest > 0 ? of_v.smallest : 0,
-                                   of_v.largest, head.live_count};
+                                   of_v.largest};
     for (int32_t row = 0; row < head.sequence.rows; row += VEA_GUARD_ROWS)
         for (int32_t member = first_head; member < first_head + group; member++)
             job->launch->guard.blocks[vea_guard_index(mask, &head.sequence, member, row)] = block;

@@ -64,8 +64,9 @@ static void add_to_totals(vea_q_tile *q_tile, int32_t row) {
         packed_p[vea_packed_position(key)] = q_tile->p[key][row];
     memset(ones, VEA_E4M3_ONE, sizeof ones);
     q_tile->d[0][row] = fmaf(q_tile->d[0][row], q_tile->rescale[row], tile_product(packed_p, ones));
-    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++) {
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim + q_tile->probes; channel++)
         q_tile->pv[channel][row] = tile_product(packed_p, q_tile->v[channel]);
+    for (int32_t channel = 0; channel < q_tile->launch->v_dim; channel++) {
         q_tile->ro[channel][row] =
             fmaf(q_tile->ro[channel][row], q_tile->rescale[row] * q_tile->v_unit_change[row],
                  q_tile->pv[channel][row]);

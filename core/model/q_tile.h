@@ -19,7 +19,8 @@ typedef struct vea_q_tile { // NOLINT(clang-analyzer-optin.performance.Padding):
     vea_head_mask head;
     int32_t first_row, rows; /* within the sequence */
     int32_t block_rows;
-    bool is_new; /* no step has seen its Q yet */
+    int32_t probes; /* the guard's, which follow the channels in `v` and `pv` */
+    bool is_new;    /* no step has seen its Q yet */
 
     /* The tile at hand. */
     int32_t key_tile, tile_keys;
@@ -37,7 +38,7 @@ typedef struct vea_q_tile { // NOLINT(clang-analyzer-optin.performance.Padding):
         float wide_k[VEA_MAX_TILE_KEYS][VEA_MAX_CHANNELS];
     };
     union {
-        uint8_t v[VEA_MAX_CHANNELS][VEA_MAX_TILE_KEYS];
+        uint8_t v[VEA_MAX_CHANNELS + VEA_PROBES][VEA_MAX_TILE_KEYS];
         float wide_v[VEA_MAX_TILE_KEYS][VEA_MAX_CHANNELS];
     };
     float q_scale[VEA_Q_TILE_ROWS], lse_offset[VEA_Q_TILE_ROWS];
@@ -51,7 +52,7 @@ typedef struct vea_q_tile { // NOLINT(clang-analyzer-optin.performance.Padding):
     float rescale[VEA_Q_TILE_ROWS];
     float d[VEA_MAX_D_PARTS][VEA_Q_TILE_ROWS];
     uint8_t p[VEA_MAX_TILE_KEYS][VEA_Q_TILE_ROWS];
-    float pv[VEA_MAX_CHANNELS][VEA_Q_TILE_ROWS]; /* FP16 results too are held as floats */
+    float pv[VEA_MAX_CHANNELS + VEA_PROBES][VEA_Q_TILE_ROWS]; /* FP16 results too are held as floats */
     float ro[VEA_MAX_CHANNELS][VEA_Q_TILE_ROWS];
 
     vea_v_unit v_units[VEA_Q_TILE_ROWS];

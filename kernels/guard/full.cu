@@ -12,9 +12,12 @@ __device__ __forceinline__ int member() {
     return blockIdx.x % TEAM;
 }
 
-__device__ __forceinline__ void sync_team() {
-    __cluster_barrier_arrive();
-    __cluster_barrier_wait();
+// It orders only shared memory. The usual barrier would also wait for the slabs that are on their way.
+__device__ __forceinline__ void show_rows_to_team() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
+                 "barrier.cluster.arrive.relaxed.aligned;\n"
+                 "barrier.cluster.wait.aligned;" ::
+                     : "memory");
 }
 
 // A thread's share of one row: four channels of each slab.
@@ -25,37 +28,46 @@ struct RowTotals {
         return slab * SLAB_CHANNELS + threadIdx.x % ROW_THREADS * 4;
     }
 
-    __device__ void add(const SharedRow &row) {
-        const Merge merge(m, row.m);
-        merge(d, row.d);
+    __device__ static RowTotals of(const SharedRow &row) {
+        RowTotals own;
+        own.m = row.m, own.d = row.d;
 #pragma unroll
         for (int slab = 0; slab < V_SLABS; slab++) {
             const float4 run = reinterpret_cast<const float4 &>(row.ro[channel(slab)]);
-            merge(ro[slab][0], run.x), merge(ro[slab][1], run.y), merge(ro[slab][2], run.z),
-                merge(ro[slab][3], run.w);
+            own.ro[slab][0] = run.x, own.ro[slab][1] = run.y, own.ro[slab][2] = run.z,
+            own.ro[slab][3] = run.w;
         }
+        return own;
     }
 
-    // `row` counts from the sequence's first.
-    __device__ void store(const Block &block, int row) const {
+    __device__ void add(const RowTotals &next) {
+        const Merge merge(m, next.m);
+        merge(d, next.d);
+#pragma unroll
+        for (int i = 0; i < 4 * V_SLABS; i++)
+            merge(ro[i / 4][i % 4], next.ro[i / 4][i % 4]);
+    }
+
+    __device__ void store(const Block &block, const Row &own) const {
         using namespace hopper;
         const vea_launch &launch = block.launch;
         const vea_sequence &sequence = block.sequence;
-        if (row >= written_rows(launch, sequence))
+        if (!own.is_written)
             return;
-        const bool stores = threadIdx.x % ROW_THREADS == 0, exists = row < sequence.rows;
-        const int64_t at = flat_row(launch, sequence, block.head, row),
-                      out = out_offset(launch, sequence, block.head, row);
+        const bool stores = threadIdx.x % ROW_THREADS == 0;
+        const int64_t at = flat_row(launch, sequence, own.head, own.row),
+                      out = out_offset(launch, sequence, own.head, own.row);
         const RowNormalizer normalizer =
-            exists ? RowNormalizer::of(launch, block.head, at,
-                                       has_visible_key(launch, sequence, block.head, row), d, m, 1, stores)
-                   : RowNormalizer::padded(launch, at, stores);
-        if (exists && stores)
-            block.recorder().reciprocal(sequence.first_row + row, normalizer.reciprocal);
+            own.exists
+                ? RowNormalizer::of(launch, own.head, at,
+                                    has_visible_key(launch, sequence, own.head, own.row), d, m, 1, stores)
+                : RowNormalizer::padded(launch, at, stores);
+        if (own.exists && stores)
+            block.recorder(own).reciprocal(sequence.first_row + own.row, normalizer.reciprocal);
 #pragma unroll
         for (int i = 0; i < 4 * V_SLABS; i++)
-            if (const int own = block.first_channel + channel(i / 4) + i % 4; own < launch.v_dim)
-                store_out(launch, out + own,
+            if (const int place = block.first_channel + channel(i / 4) + i % 4; place < launch.v_dim)
+                store_out(launch, out + place,
                           normalizer.has_visible_key ? __fmul_rn(ro[i / 4][i % 4], normalizer.reciprocal)
                                                      : 0);
     }
@@ -76,25 +88,47 @@ template <int Type> __device__ void attend(Shared &shared, const Block &block, b
         if (!as_team)
             continue;
         loop.complete_rows();
-        sync_team();
+        show_rows_to_team();
+        RowTotals tiles_of_team[TEAM];
 #pragma unroll
         for (int other = 0; other < TEAM; other++)
-            merged.add(
+            tiles_of_team[other] = RowTotals::of(
                 *static_cast<const SharedRow *>(__cluster_map_shared_rank(&shared.rows[team_row], other)));
-        sync_team();
+        __cluster_barrier_arrive();
+#pragma unroll
+        for (const RowTotals &tile : tiles_of_team)
+            merged.add(tile);
+        __cluster_barrier_wait();
         loop.clear();
     }
     loop.complete_rows();
+    asm volatile("cp.async.wait_all;" ::: "memory"); // Q is still on its way if no tile needed it
     __syncthreads();
 #pragma unroll 1
     for (int row = as_team ? team_row : own_row; row < BLOCK_ROWS;
          row += as_team ? BLOCK_ROWS : MEMBER_ROWS) {
         if (!as_team) {
             merged = {};
-            merged.add(shared.rows[row]);
+            merged.add(RowTotals::of(shared.rows[row]));
         }
-        merged.store(block, block.first_row + row);
+        merged.store(block, block.row(row));
     }
+}
+
+// The cost of redoing a block, in tiles, or 0 if it stands.
+__device__ __forceinline__ int cost_of(const vea_launch &launch, const vea_screen_job &job, int index) {
+    vea_guard_block *record = &launch.guard.blocks[index];
+    const uint32_t own = __ldcg(&record->reasons) & VEA_FULL_REASONS,
+                   before = index > 0 ? __ldcg(&record[-1].reasons) & VEA_FULL_REASONS : 0;
+    if (!(own | before))
+        return 0;
+    const Block block(launch, job, index);
+    if (block.rows() <= 0)
+        return 0;
+    const bool follows = before && vea_follows_last_block(block.first_row, block.rows());
+    if (follows)
+        atomicOr(&record->reasons, before);
+    return own || follows ? 1 + block.tiles().to - block.tiles().from : 0;
 }
 
 // Each thread looks at one block's record, and then the team takes the flagged blocks in turn. The last come
@@ -107,19 +141,22 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
     for (int first = vea_guard_block_count(&launch.mask) - 1 - blockIdx.x / TEAM; first >= 0;
          first -= THREADS * teams) {
         const int own = first - static_cast<int>(threadIdx.x) * teams;
-        const bool is_flagged = own >= 0 && __ldcg(&launch.guard.blocks[own].reasons) & VEA_FULL_REASONS &&
-                                Block(launch, job, own).rows() > 0;
-        const int count = __syncthreads_count(is_flagged);
-        shared.is_flagged[threadIdx.x] = is_flagged;
+        const int own_cost = own >= 0 ? cost_of(launch, job, own) : 0;
+        const int count = __syncthreads_count(own_cost);
+        shared.costs[threadIdx.x] = own_cost;
         __syncthreads();
+        int all_costs = 0;
+#pragma unroll
+        for (int i = 0; i < THREADS; i += 32)
+            all_costs += __reduce_add_sync(ALL_LANES, shared.costs[i + lane()]);
 #pragma unroll 1
         for (int i = 0, left = count; left > 0; i++) {
-            if (!shared.is_flagged[i])
+            if (!shared.costs[i])
                 continue;
             left--;
             Block block(launch, job, first - i * teams);
-            // Sharing has a cost, which pays only while members would be idle.
-            const bool as_team = block.tiles().to - block.tiles().from > 2 * count && !block.captures;
+            // Sharing doubles the work, which pays only for a block that the others would wait for.
+            const bool as_team = TEAM * (shared.costs[i] - 2) > 2 * all_costs && !block.captures;
             if (!as_team && turn++ % TEAM != member())
                 continue;
 #pragma unroll 1
@@ -136,7 +173,7 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
     extern "C" __global__ __cluster_dims__(VEA_FULL_TEAM) \
         __launch_bounds__(VEA_FULL_THREADS, VEA_FULL_BLOCKS_AN_SM) void \
         name(const __grid_constant__ vea_launch launch, const __grid_constant__ vea_screen_job job) { \
-        extern __shared__ __align__(128) char memory[]; \
+        extern __shared__ __align__(1024) char memory[]; \
         vea::let_next_kernel_start(); \
         vea::wait_for_last_kernel(); \
         if (!launch.guard.found || __ldcg(launch.guard.found) & VEA_FULL_REASONS) \

@@ -1,6 +1,7 @@
-// The last resort's two products, for a warp's 16 rows. core/model/full_products.c states their sums.
+// The last resort's two products, for a block's rows. core/model/full_products.c states their sums.
 #pragma once
 
+#include "common/matrices.cuh"
 #include "guard/full_slabs.cuh"
 
 namespace vea::full {
@@ -11,60 +12,40 @@ using SlabSums = float[SLAB_CHANNELS / 2];
 
 constexpr float F16_WEIGHT = 0x1p15f; // brings a weight into the middle of f16's range
 
-template <bool Transposed> __device__ __forceinline__ uint4 load_matrices(const uint16_t *row) {
-    uint4 words;
-#define VEA_LOAD(form) \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) \
-                 : "r"(shared_address(row)))
-    if (Transposed)
-        VEA_LOAD(".trans");
-    else
-        VEA_LOAD("");
-#undef VEA_LOAD
-    return words;
-}
-
-// 16 rows by 16 columns, over 16 terms.
-template <int Type> __device__ __forceinline__ void add_products(float *sums, uint4 a, uint4 b) {
-#define VEA_MMA(type) \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[n]), "+f"(sums[n + 1]), "+f"(sums[n + 2]), "+f"(sums[n + 3]) \
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(n ? b.z : b.x), "r"(n ? b.w : b.y))
-#pragma unroll
-    for (int n = 0; n < 8; n += 4) {
-        if (Type == VEA_FLOATS_F16)
-            VEA_MMA("f16");
-        else
-            VEA_MMA("bf16");
-    }
-#undef VEA_MMA
-}
+template <int Type>
+constexpr hopper::Input INPUT = Type == VEA_FLOATS_F16 ? hopper::Input::F16 : hopper::Input::BF16;
 
 // Products of parts that lie under FP32's precision are left out.
-template <int Type> __device__ __forceinline__ void add_scores(Scores &scores, Slab *slabs, int channels) {
-#pragma unroll 1
-    for (int first = 0; first < channels; first += 16) {
-        uint4 q[PARTS<Type>];
+template <int Type>
+__device__ __forceinline__ void add_scores(Scores &scores, const Slab *queries, const Slab *keys) {
+    hopper::pin(scores);
+    hopper::wgmma_begin();
 #pragma unroll
-        for (int i = 0; i < PARTS<Type>; i++)
-            q[i] = load_matrices<false>(
-                slabs[i].at(TILE_KEYS + threadIdx.x / 32 * 16 + lane() % 16, first + lane() / 16 * 8));
+    for (int byte = 0; byte < 2 * SLAB_CHANNELS; byte += 32)
 #pragma unroll
-        for (int j = 0; j < PARTS<Type>; j++) {
-            const uint16_t *keys = slabs[j].at(lane() / 16 * 8 + lane() % 8, first + lane() / 8 % 2 * 8);
-            uint4 k[TILE_KEYS / 16];
-#pragma unroll
-            for (int n = 0; n < TILE_KEYS / 16; n++)
-                k[n] = load_matrices<false>(keys + 16 * n * SLAB_CHANNELS);
+        for (int j = 0; j < PARTS<Type>; j++)
 #pragma unroll
             for (int i = 0; i + j < PARTS<Type>; i++)
-#pragma unroll
-                for (int n = 0; n < TILE_KEYS / 16; n++)
-                    add_products<Type>(&scores[8 * n], q[i], k[n]);
-        }
-    }
+                hopper::wgmma<INPUT<Type>>(scores, queries[i].operand(TILE_KEYS, byte),
+                                           keys[j].operand(0, byte), false);
+    hopper::wgmma_commit();
+    hopper::wgmma_wait(scores);
+}
+
+// One step of 16 keys, whose values lie in rows. A turned operand has two strides, of which 64 channels need
+// one.
+template <int Type> __device__ __forceinline__ void add_values(SlabSums &d, const uint4 &p, uint64_t v) {
+    constexpr uint64_t EIGHT_ROWS = 8 * 2 * SLAB_CHANNELS / 16;
+#define VEA_ADD_VALUES(type) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" VEA_FIRST_32 "}, " \
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;" \
+                 : VEA_32("+f") \
+                 : "r"(p.x), "r"(p.y), "r"(p.z), "r"(p.w), "l"(v | EIGHT_ROWS << 16))
+    if (Type == VEA_FLOATS_F16)
+        VEA_ADD_VALUES("f16");
+    else
+        VEA_ADD_VALUES("bf16");
+#undef VEA_ADD_VALUES
 }
 
 // A tile's P, in two 16-bit parts.
@@ -86,31 +67,35 @@ template <int Type> struct Weights {
                 (&part.x)[i % 4] = word;
             }
         }
+        hopper::pin(parts);
     }
 
-    // Each word of V passes through `change`.
-    template <typename Change> __device__ void multiply(SlabSums &pv, Slab *slabs, Change change) const {
+    // Calls `add(p, j, first_key)` for each product with V's part j, in the order of the sums.
+    template <typename Add> __device__ void for_each_product(Add add) const {
+#pragma unroll
+        for (int step = 0; step < TILE_KEYS / 16; step++)
+#pragma unroll
+            for (int j = 0; j < PARTS<Type>; j++)
+#pragma unroll
+                for (int i = 0; i < 2 && i + j < 3; i++)
+                    add(parts[step][i], j, 16 * step);
+    }
+
+    // The same sums by one warp alone, so that each word of V can pass through `change`.
+    template <typename Change>
+    __device__ void multiply_changed(SlabSums &pv, Slab *slabs, Change change) const {
 #pragma unroll
         for (float &sum : pv)
             sum = 0;
+        for_each_product([&](const uint4 &p, int j, int first_key) {
 #pragma unroll
-        for (int step = 0; step < TILE_KEYS / 16; step++) {
-#pragma unroll
-            for (int j = 0; j < PARTS<Type>; j++) {
-                uint4 v[SLAB_CHANNELS / 16];
-#pragma unroll
-                for (int n = 0; n < SLAB_CHANNELS / 16; n++) {
-                    const uint4 words = load_matrices<true>(
-                        slabs[j].at(lane() % 16, 16 * n + lane() / 16 * 8) + 16 * step * SLAB_CHANNELS);
-                    v[n] = {change(words.x), change(words.y), change(words.z), change(words.w)};
-                }
-#pragma unroll
-                for (int i = 0; i < 2 && i + j < 3; i++)
-#pragma unroll
-                    for (int n = 0; n < SLAB_CHANNELS / 16; n++)
-                        add_products<Type>(&pv[8 * n], parts[step][i], v[n]);
+            for (int n = 0; n < SLAB_CHANNELS / 16; n++) {
+                const uint4 v = load_matrices<true>(shared_address(
+                    slabs[j].at(lane() % 16, 16 * n + lane() / 16 * 8) + first_key * SLAB_CHANNELS));
+                add_matrix_product<IS_F16>(&pv[8 * n], p, {change(v.x), change(v.y)});
+                add_matrix_product<IS_F16>(&pv[8 * n + 4], p, {change(v.z), change(v.w)});
             }
-        }
+        });
     }
 
     // A tensor core makes NaN of 0 times a value that is not finite. So this first counts those that have
@@ -121,7 +106,7 @@ template <int Type> struct Weights {
         uint32_t spoiled = 0;
 #pragma unroll 1
         for (int counts = 1; counts >= 0; counts--) {
-            multiply(pv, slabs, [&](uint32_t word) {
+            multiply_changed(pv, slabs, [&](uint32_t word) {
                 const uint32_t bad = __vcmpeq2(word & EXPONENTS, EXPONENTS);
                 return counts ? bad & ONES : word & ~bad;
             });
@@ -134,7 +119,16 @@ template <int Type> struct Weights {
     }
 
     __device__ void multiply(SlabSums &pv, Slab *slabs) const {
-        multiply(pv, slabs, [](uint32_t word) { return word; });
+#pragma unroll
+        for (float &sum : pv)
+            sum = 0;
+        hopper::pin(pv);
+        hopper::wgmma_begin();
+        for_each_product([&](const uint4 &p, int j, int first_key) {
+            add_values<Type>(pv, p, slabs[j].operand(first_key, 0));
+        });
+        hopper::wgmma_commit();
+        hopper::wgmma_wait(pv);
         float probe = 0; // such a value spoils its channel in every row, so one row tells
 #pragma unroll
         for (int i = 0; i < SLAB_CHANNELS / 2; i += 4)

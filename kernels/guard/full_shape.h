@@ -4,7 +4,7 @@
 
 #include "guard.h"
 
-enum { VEA_FULL_THREADS = 128, VEA_FULL_BLOCKS_AN_SM = 2, VEA_FULL_SHARED_BYTES = 107 * 1024 };
+enum { VEA_FULL_THREADS = 128, VEA_FULL_BLOCKS_AN_SM = 2, VEA_FULL_SHARED_BYTES = 108 * 1024 };
 enum { VEA_FULL_TEAM = 8 }; /* thread blocks in a cluster */
 
 /* Q, K and V are multiplied as they are if they share a 16-bit type, and else as f32. */

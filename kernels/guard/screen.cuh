@@ -2,6 +2,8 @@
 // records of the head's blocks. quantize/sample.cu takes the sample, and says what each thread holds.
 #pragma once
 
+#include <initializer_list>
+
 #include "quantize/head.cuh"
 
 namespace vea::quantize {
@@ -38,17 +40,31 @@ struct Sizes {
     }
 };
 
-// The largest magnitude in a channel's sample or, if the channel will be centred, half of its range.
-__device__ __forceinline__ float channel_size(float low, float high, bool is_centred) {
-    const float size =
-        is_centred ? __fsub_rn(__fmul_rn(0.5f, high), __fmul_rn(0.5f, low)) : fmaxf(high, -low);
+// From a channel's sample: half of its range if the channel will be centred, and else its largest magnitude
+// or, for V, the sum of them.
+__device__ __forceinline__ float channel_size(Operand operand, float low, float high, float sum,
+                                              bool is_centred) {
+    const float size = is_centred     ? __fsub_rn(__fmul_rn(0.5f, high), __fmul_rn(0.5f, low))
+                       : operand == V ? sum
+                                      : fmaxf(high, -low);
     return size > 0 ? size : 0;
+}
+
+// A whole warp calls it, and each lane brings a sampled key's values in the probes' channels. Those that do
+// not count repeat one that does.
+__device__ __forceinline__ bool has_few_values(float4 values, uint32_t counted, int keys) {
+    uint32_t mixed = 0;
+#pragma unroll
+    for (const float value : {values.x, values.y, values.z, values.w})
+        mixed = mixed * VEA_VALUE_MIXER + (__float_as_uint(value) >> VEA_VALUE_SHIFT);
+    const int distinct =
+        __popc(__ballot_sync(ALL_LANES, __ffs(__match_any_sync(ALL_LANES, mixed)) == lane() + 1));
+    return keys > VEA_MAP_KEYS && 32 * distinct <= VEA_FEW_VALUES * __popc(counted);
 }
 
 __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const vea_screen_job &job,
                                                const Sizes (&sizes)[3], int rows, int keys) {
-    if (launch.v_dim < VEA_FEW_CHANNELS || keys < VEA_FEW_KEYS ||
-        (rows < VEA_FEW_ROWS && keys <= VEA_KEYS_OF_FEW_ROWS))
+    if (vea_has_few_numbers(rows, keys, launch.v_dim))
         return VEA_FEW_NUMBERS;
     const float product =
         __fmul_rn(__fmul_rn(sizes[Q].top(), sizes[K].top()), __fmul_rn(launch.log2_scale, 8));
@@ -58,11 +74,11 @@ __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const v
     return are_alike ? VEA_ALIKE_CHANNELS : 0;
 }
 
-// What the records of a head's blocks start as. `keys` counts the live ones.
+// What the records of a head's blocks start as. `keys` counts the live ones, or is 0 if they have few values.
 __device__ __forceinline__ vea_guard_block first_record(const vea_launch &launch, const vea_screen_job &job,
                                                         const Sizes (&sizes)[3], int rows, int keys) {
     return {judge_head(launch, job, sizes, rows, keys),
-            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top(), keys};
+            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top()};
 }
 
 // The threads that hold a head's V call it. Gives the head's reasons.

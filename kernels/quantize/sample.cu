@@ -17,8 +17,8 @@ namespace vea::quantize {
 
 // Of 16-bit rows that can be read in runs. A warp's 64 channels pass through shared memory.
 template <bool Bf16>
-__device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset, uint32_t counted,
-                                            bool sums) {
+__device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset, uint32_t counted, bool sums,
+                                            uint32_t summed_bits) {
     constexpr int ROWS_AT_ONCE = 32 * RUN / VEA_SAMPLE_WARP_CHANNELS;
     const int warp = (threadIdx.z * blockDim.y * blockDim.x + thread_index()) / 32;
     uint32_t(&rows)[SAMPLES][32] = room<uint32_t[SAMPLES][32]>()[warp];
@@ -31,13 +31,18 @@ __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset
             "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(rows[row] + 4 * lane())),
             "l"(data + __shfl_sync(ALL_LANES, own_offset, row + lane() / 8)), "r"(exists ? 16 : 0)
             : "memory");
+    const uint2 probed = __ldg(reinterpret_cast<const uint2 *>(
+        static_cast<const uint16_t *>(head.source.data) + own_offset + VEA_FIRST_PROBE));
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
-    return Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums);
+    Sample sample = Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, summed_bits);
+    sample.set_probed<Bf16>(probed);
+    return sample;
 }
 
 // Of any type, stride and head size.
-__device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t counted, bool) {
+__device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t counted, bool,
+                              uint32_t summed_bits) {
     const auto read = [&](int channel, float &first, float &sum, float &low, float &high) {
         float values[SAMPLES];
         head.load_samples(own_offset, channel, values);
@@ -46,11 +51,17 @@ __device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t cou
         first = values[0], low = -minus_infinity(), high = minus_infinity();
 #pragma unroll
         for (int row = 0; row < SAMPLES; row++) {
-            sum = counted >> row & 1 ? __fadd_rn(sum, values[row]) : sum;
+            sum = counted >> row & 1 ? __fadd_rn(sum, summed_bits >> 31 ? values[row] : fabsf(values[row]))
+                                     : sum;
             low = fminf(low, values[row]), high = fmaxf(high, values[row]);
         }
     };
+    const auto probed = [&](int probe) {
+        return read_float(head.source, own_offset + min(VEA_FIRST_PROBE + probe, head.channels - 1) *
+                                                        head.source.stride[3]);
+    };
     Sample sample;
+    sample.probed = {probed(0), probed(1), probed(2), probed(3)};
     read(2 * threadIdx.x, sample.first.x, sample.sum.x, sample.low.x, sample.high.x);
     read(2 * threadIdx.x + 1, sample.first.y, sample.sum.y, sample.low.y, sample.high.y);
     return sample;
@@ -96,25 +107,28 @@ __device__ __forceinline__ void sample_head(const vea_launch &launch, const vea_
     const Census rows = head.census(0);
     const int row = vea_sampled_key({rows.first, rows.end}, lane());
     const uint32_t counted = __ballot_sync(ALL_LANES, rows.count && head.counts(row));
-    const bool sums = operand == K && job.smooth_k && !job.keeps_qk;
+    const bool sums = operand == K && job.smooth_k && !job.keeps_qk,
+               screens_v = operand == V && launch.guard.blocks;
+    const int own_row = counted >> lane() & 1 ? row : rows.first;
     Sample sample;
     if (counted)
-        sample = Read(head, head.offset + (counted >> lane() & 1 ? row : rows.first) * head.source.stride[2],
-                      counted, sums);
+        sample = Read(head, head.offset + own_row * head.source.stride[2], counted, sums || screens_v,
+                      screens_v ? 0x7fff7fff : ~0u);
     if (job.summaries)
         summarise(launch, job, index, operand, sample, sums ? __popc(counted) : 0);
     if (launch.guard.blocks) {
         const bool is_centred = operand == K ? screen.smooth_k : operand == V && screen.smooth_v;
-        const float2 sizes = sample.sizes(is_centred);
+        const float2 sizes = sample.sizes(operand, is_centred);
         of_heads[threadIdx.z][operand].add(sizes);
+        const int keys = operand == V && has_few_values(sample.probed, counted, rows.count) ? 0 : rows.count;
         __syncthreads();
         if (operand == V) {
 #pragma unroll
             for (int i = 0; i < 2; i++)
                 if (const int channel = 2 * threadIdx.x + i; channel < launch.v_dim)
                     launch.guard.v_sizes[int64_t{index} * launch.v_dim + channel] = i ? sizes.y : sizes.x;
-            const uint32_t reasons = start_records(launch, screen, of_heads[threadIdx.z], sequence,
-                                                   kv_head * group, group, rows.count);
+            const uint32_t reasons =
+                start_records(launch, screen, of_heads[threadIdx.z], sequence, kv_head * group, group, keys);
             if (job.summaries && threadIdx.x == 0)
                 job.summaries[index].reasons = reasons;
         }

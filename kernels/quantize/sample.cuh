@@ -9,14 +9,20 @@ namespace vea::quantize {
 constexpr int SAMPLES = VEA_MEAN_SAMPLES;
 static_assert(SAMPLES == 32, "a lane places each row of the sample");
 
-// Of the rows that count. The range leaves out NaN.
+// Of the rows that count. The range leaves out NaN. V's sum is of magnitudes.
 struct Sample {
     float2 first{}, sum{}, low{}, high{};
+    float4 probed{}; // the lane's own row, in the channels of the guard's probes
+
+    template <bool Bf16> __device__ void set_probed(uint2 pairs) {
+        const float2 a = PackedRun<Bf16>::widen(pairs.x), b = PackedRun<Bf16>::widen(pairs.y);
+        probed = {a.x, a.y, b.x, b.y};
+    }
 
     // `pair(row)` gives both channels in 16 bits, and is asked for AtOnce rows at a time. `counted` has a bit
     // for each row. One that does not count repeats the first, which does.
     template <bool Bf16, int AtOnce, typename Pair>
-    __device__ static Sample of_pairs(Pair pair, uint32_t counted, bool sums) {
+    __device__ static Sample of_pairs(Pair pair, uint32_t counted, bool sums, uint32_t summed_bits) {
         using Run = PackedRun<Bf16>;
         Sample sample{Run::widen(pair(0))};
         uint32_t low = Run::infinite(false).words[0], high = Run::infinite(true).words[0];
@@ -35,7 +41,7 @@ struct Sample {
             }
 #pragma unroll
             for (int i = 0; i < AtOnce && sums; i++)
-                if (const float2 own = Run::widen(pairs[i]); counted >> row >> i & 1)
+                if (const float2 own = Run::widen(pairs[i] & summed_bits); counted >> row >> i & 1)
                     sample.sum = {__fadd_rn(sample.sum.x, own.x), __fadd_rn(sample.sum.y, own.y)};
         }
         sample.low = Run::widen(low), sample.high = Run::widen(high);
@@ -43,8 +49,8 @@ struct Sample {
     }
 
     // For the guard.
-    __device__ float2 sizes(bool is_centred) const {
-        return {channel_size(low.x, high.x, is_centred), channel_size(low.y, high.y, is_centred)};
+    __device__ float2 sizes(Operand operand, bool is_centred) const {
+        return {channel_size(operand, low.x, high.x, sum.x, is_centred), channel_size(operand, low.y, high.y, sum.y, is_centred)};
     }
 
     // Of channel i, with `one_pass`. `rows` are those in the sum.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "sm90/epilogue.cuh"
+#include "sm90/guard_check.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/q_quantizer.cuh"
 
@@ -46,17 +47,43 @@ template <typename S> __device__ void start_block(Block<S> &block, Cursor<JOB_SL
     start_rows(block, q_scale);
 }
 
-// Gives whether the logits of the lane's row were too coarse for the guard.
-template <typename S> __device__ bool finish_block(const Block<S> &block, const vea_v_unit &unit) {
-    const float v_unit = unit.size;
-    const float d = __fmaf_rn(v_unit, 0, block.rows.d); // a NaN must reach lse
-    const float2 slopes = block.job().q_scale[block.consumer][fresh_thread() % 128 / 4];
+template <typename S> __device__ KeptRow kept_row(const Block<S> &block, const vea_v_unit &unit) {
+    const uint32_t thread = fresh_thread();
+    const float d = __shfl_sync(ALL_LANES, block.rows.d, thread % 2, 4),
+                squares = __shfl_sync(ALL_LANES, block.rows.d, thread % 2 + 2, 4);
+    const float2 slopes = block.job().q_scale[block.consumer][thread % 128 / 4];
     const float slope = __fmul_rn(block.rows.own(slopes.x, slopes.y), block.place().k_step);
-    const RowEvidence evidence{block.rows.top_m(), block.launch.v_tile_scale ? vea_largest_v_unit(&unit) : 1,
-                               !(slope <= block.launch.guard.most_slope), block.place().visited_tiles};
-    BlockEpilogue<S>{block.launch, block.plan, block.job(), block.place(), block.ro, v_unit}.store(
-        d, block.rows.m(), evidence, block.shared.out[fresh_thread() / 32 - 4 * S::PRODUCERS]);
-    return evidence.is_noisy;
+    const float largest = block.launch.v_tile_scale ? vea_largest_v_unit(&unit) : 1;
+    return {__fmaf_rn(unit.size, 0, d), // a NaN must reach lse
+            block.rows.m(),
+            unit.size,
+            {block.rows.top_m(), largest, rescaled_squares(squares, __fmul_rn(unit.size, rcp(largest))),
+             !(slope <= block.launch.guard.most_slope)}};
+}
+
+// The whole consumer calls it. Gives the guard's reason against the block, or 0.
+template <typename S> __device__ uint32_t check_block(const Block<S> &block, const KeptRow &row, const float *v_sizes) {
+    const BlockPlace &place = block.place();
+    return BlockCheck<S::V_DIM, S::WARP_PIECES>{block.launch, place.limits, block.job().v_scale, v_sizes, block.ro, place.first_row, place.rows,
+        1 + S::CONSUMERS + block.consumer, &block.shared.out[4 * block.consumer], block.shared.warps_terms[block.consumer], fresh_thread()}
+        .report(row, *place.record);
+}
+
+template <typename S> __device__ void store_block(const Block<S> &block, const KeptRow &row) {
+    BlockEpilogue<S>{block.launch, block.plan, block.job(), block.place(), block.ro, row.totals_unit}.store(
+        row.d, row.m, row.evidence, block.shared.out[fresh_thread() / 32 - 4 * S::PRODUCERS]);
+}
+
+// With splits, the guard checks a block once its parts are merged.
+template <typename S> __device__ void finish_block(const Block<S> &block) {
+    const vea_launch &launch = block.launch;
+    const KeptRow row = kept_row(block, block.place().v_unit);
+    if (launch.guard.blocks && launch.splits == 1 && uniform(block.place().rows) > 0) {
+        const auto &job = block.job();
+        const int64_t kv_head = job.place.sequence.index * launch.kv_heads + job.place.kv_head;
+        check_block(block, row, launch.v_mean ? launch.guard.v_sizes + kv_head * launch.v_dim : job.v_other);
+    }
+    store_block(block, row);
 }
 
 template <typename S>
@@ -78,7 +105,7 @@ __device__ __forceinline__ void consume(Shared<S> &shared, const vea_launch &lau
         if (!(S::CODES_APART && quantizes_q<S>(launch)))
             shared.q_rings[consumer].empty[block.q_at.slot].arrive();
         if (uniform(block.place().written_rows) > 0)
-            finish_block(block, block.place().v_unit);
+            finish_block(block);
         shared.job_ring.empty[job_at.slot].arrive();
     }
     wait_for_stored_boxes();

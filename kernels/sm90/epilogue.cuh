@@ -3,7 +3,6 @@
 
 #include "common/epilogue.cuh"
 #include "common/matrices.cuh"
-#include "sm90/guard_channels.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/softmax.cuh"
 
@@ -35,7 +34,9 @@ template <typename S> struct BlockEpilogue {
     }
 
     __device__ float2 values(const RowNormalizer &normalizer, int s, int group) const {
-        const float2 scale = of_channels(job.v_scale, group), mean = of_channels(job.v_mean, group);
+        const float2 scale = of_channels(job.v_scale, group),
+                     mean = launch.v_mean ? of_channels(job.v_other, group)
+                                          : float2{Epilogue::NO_MEAN, Epilogue::NO_MEAN};
         return normalizer.has_visible_key
                    ? float2{normalizer.value(ro[4 * group + 2 * s], scale.x, mean.x),
                             normalizer.value(ro[4 * group + 2 * s + 1], scale.y, mean.y)}
@@ -164,39 +165,6 @@ template <typename S> struct BlockEpilogue {
         return normalizer;
     }
 
-    // Of the row that the lane keeps, from its first Groups groups of channels.
-    template <int Groups> __device__ bool is_too_small(const RowCheck &check) const {
-        float largest[2] = {};
-#pragma unroll
-        for (int i = 0; i < 4 * Groups; i++)
-            largest[i / 2 % 2] = higher(largest[i / 2 % 2], fabsf(ro[i]));
-        const float own = lane() % 2 ? largest[1] : largest[0],
-                    neighbours = __shfl_xor_sync(ALL_LANES, lane() % 2 ? largest[0] : largest[1], 1);
-        const float strongest = higher(own, neighbours), weakest = lower(own, neighbours);
-        return check.is_too_small(higher(strongest, __shfl_xor_sync(ALL_LANES, strongest, 2)),
-                                  lower(weakest, __shfl_xor_sync(ALL_LANES, weakest, 2)));
-    }
-
-    // A few channels are enough to clear nearly every warp. With splits, rows wait until the parts are
-    // merged.
-    __device__ void check_results(const RowCheck &check) const {
-        const auto &place = job.place;
-        const int rows = place.sequence.rows < VEA_FEW_ROWS ? 0 : block.rows - thread / 32 % 4 * WARP_ROWS;
-        const ChannelCheck<S::V_DIM> channels(check, ro, lane(), rows);
-        const RowPlace own = row(8 * (lane() % 2) + lane() / 4);
-        const bool checks_row = launch.splits == 1 && own.row < block.rows;
-        const bool doubts_channels = channels.are_suspect(),
-                   doubts_row = (is_too_small<2>(check) | check.is_noisy) & checks_row;
-        if (__builtin_expect(!__any_sync(ALL_LANES, doubts_channels | doubts_row), true))
-            return;
-        if (__any_sync(ALL_LANES, doubts_channels) &&
-            channels.are_weak(job.v_scale, place.sequence.index * launch.kv_heads + place.kv_head))
-            give_reason(launch.guard, *block.record, S::WIDE ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT);
-        const bool is_small = is_too_small<GROUPS>(check);
-        if (checks_row && lane() % 4 < 2)
-            check.report(block.record[own.head], is_small); // heads that share a block have one block each
-    }
-
     __device__ void store_divided(float scaled, Pieces &pieces) const {
         const float reciprocal[] = {Rows::of_row(scaled, 0), Rows::of_row(scaled, 1)};
         if (launch.out_type == VEA_FLOATS_F16)
@@ -223,8 +191,6 @@ template <typename S> struct BlockEpilogue {
 
     // The arguments are of the row that the lane keeps.
     __device__ void store(float d, float m, const RowEvidence &evidence, Pieces &pieces) const {
-        if (launch.guard.blocks)
-            check_results(RowCheck(launch, block.limits, evidence, d, m, v_unit, job.v_scale[0]));
         if constexpr (S::PLAIN_BLOCKS)
             store_divided(__fmul_rn(rcp(d), v_unit), pieces);
         else if (launch.splits > 1)

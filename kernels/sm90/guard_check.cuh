@@ -1,100 +1,195 @@
-// The guard's check of a finished row, for the kernel and for the merging of parts. docs/guard.md derives
-// it.
+// The guard's check of a finished block: each row, and each channel, must be large enough for the terms that
+// it is the sum of. docs/guard.md derives it. Results count in the largest scale among a row's tiles of V.
 #pragma once
 
-#include <float.h>
-
-#include "common/numbers.cuh"
-#include "contract.h"
+#include "common/matrices.cuh"
+#include "sm90/guard_record.cuh"
+#include "sm90/wgmma.cuh"
 
 namespace vea::hopper {
 
-// Tells the later launches that they have work. Most calls find it told, and so spare the L2 an atomic.
-__device__ __forceinline__ void announce(const vea_guard &guard, uint32_t reasons) {
-    if (reasons & ~__ldcg(guard.found))
-        atomicOr(guard.found, reasons);
-}
-
-__device__ __forceinline__ void give_reason(const vea_guard &guard, vea_guard_block &record,
-                                            uint32_t reason) {
-    atomicOr(&record.reasons, reason);
-    announce(guard, reason);
-}
-
-__device__ __forceinline__ vea_guard_block read_record(const vea_guard_block *record) {
-    const int4 words = __ldcg(reinterpret_cast<const int4 *>(record));
-    return reinterpret_cast<const vea_guard_block &>(words);
-}
-
-// What follows from a block's record.
-struct BlockLimits {
-    float floor; // of a row's largest channel, over the root of its top weight, in V's codes
-    float least; // the same channel has cancelled under this, over the root of the count of keys
-    float most_v;
-    int live_keys;
-
-    __device__ static BlockLimits of(const vea_launch &launch, const vea_guard_block &record) {
-        const float spread = __fmul_rn(record.most_v, rcp(record.least_v));
-        return {fmaxf(__fmul_rn(launch.guard.underflow, 8), __fmul_rn(spread, 0x1p-4f)),
-                __fmul_rn(record.least_v, __fmul_rn(min(launch.v_dim, VEA_MANY_CHANNELS), 0.01f)),
-                record.most_v, record.live_keys};
-    }
+// Of the row that a lane keeps: a quad's even lanes keep its first, and the odd ones the row 8 further.
+struct KeptRow {
+    float d, m, totals_unit;
+    RowEvidence evidence;
 };
 
-// What the check needs of a row beside its totals, from all the parts of its keys.
-struct alignas(16) RowEvidence {
-    float top_m;       // the `m` of the tile that has its largest logit
-    float v_unit;      // the largest scale among its tiles of V
-    uint32_t is_noisy; // its logits are too coarse
-    int tiles;         // that its block has visited
+// A whole warpgroup takes part, with its totals as wgmma leaves them. Each warp lends it the first of its
+// `Pieces` pieces of shared memory.
+template <int VDim, int Pieces> struct BlockCheck {
+    using Piece = Subtile<HOPPER_WARP_ROWS, 128>;
+    static constexpr int AT_ONCE = 128;    // channels, whose sums over a quad's two rows fill a piece
+    static constexpr float RANGE = 0x1p9f; // holds any result
 
-    __device__ void add(const RowEvidence &other) {
-        top_m = fmaxf(top_m, other.top_m);
-        v_unit = higher(v_unit, other.v_unit);
-        is_noisy |= other.is_noisy;
-        tiles += other.tiles;
-    }
-};
-
-struct RowCheck {
     const vea_launch &launch;
-    const BlockLimits limits;
-    const bool has_keys, is_noisy, is_spoiled;
-    const float v_unit, code_size; // the second turns V's codes into about its values
-    float to_result;               // from totals to V's codes
-    float top_weight, need;
-    float even_share; // 1 / sqrt(keys): what even weights leave of values that have no mean
+    const BlockLimits &limits;
+    const float *const v_scale, *const v_sizes; // the head's
+    const float (&ro)[VDim / 2];
+    const int first_row, rows, barrier;
+    Piece (*const pieces)[Pieces];
+    float4 &warps_terms;
+    const uint32_t thread;
 
-    // `v_scale` is the first channel's, which is NaN where a survey found the head's K or V not finite.
-    __device__ RowCheck(const vea_launch &launch, const BlockLimits &limits, const RowEvidence &evidence,
-                        float d, float m, float totals_unit, float v_scale)
-        : launch(launch), limits(limits), has_keys(d != 0), is_noisy(evidence.is_noisy && has_keys),
-          is_spoiled(isnan(v_scale)), v_unit(evidence.v_unit), code_size(launch.v_tile_scale ? 1 : v_scale) {
-        const float reciprocal = rcp(d), keys = min(evidence.tiles * VEA_MAP_KEYS, limits.live_keys);
-        to_result = __fmul_rn(reciprocal, totals_unit);
-        top_weight = __fmul_rn(__fmul_rn(448, ex2(__fsub_rn(evidence.top_m, m))), reciprocal);
-        need = __fmul_rn(v_unit, __fsqrt_rn(top_weight));
-        even_share = __int_as_float(VEA_INVERSE_ROOT_BITS - (__float_as_int(keys) >> 1));
+    __device__ int lane() const {
+        return thread % 32;
     }
 
-    // A row's channels fall in four groups, as they do in a quad's lanes. The arguments are the largest and
-    // the smallest of the groups' largest totals.
-    __device__ bool is_too_small(float strongest, float weakest) const {
-        strongest = __fmul_rn(strongest, to_result), weakest = __fmul_rn(weakest, to_result);
-        const bool has_cancelled = __fmul_rn(strongest, code_size) <
-                                   __fmul_rn(__fmul_rn(limits.least, even_share), __fsub_rn(1, top_weight));
-        return has_keys &&
-               (has_cancelled || !(strongest <= FLT_MAX && strongest >= __fmul_rn(limits.floor, need) &&
-                                   weakest >= __fmul_rn(launch.guard.underflow, need) && !is_spoiled));
+    __device__ int warp() const {
+        return thread / 32 % 4;
     }
 
-    // Gives the row's block the reason, if there is one.
-    __device__ void report(vea_guard_block &record, bool is_too_small) const {
+    __device__ bool any_thread(bool own) const {
+        int any;
+        asm volatile(
+            "{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.s32 %0, 1, 0, p; }"
+            : "=r"(any)
+            : "r"(int{own}), "r"(barrier)
+            : "memory");
+        return any;
+    }
+
+    // Of a channel's codes, where the largest channel's is about 1. It is 0 if the sample shows none.
+    __device__ float size_of(int channel) const {
+        const int at = min(channel, launch.v_dim - 1);
+        const float sampled = __fmul_rn(v_sizes[at], limits.inverse_size);
+        const float size = fminf(fmaxf(limits.typical, __fmul_rn(sampled, rcp(limits.slack))),
+                                 __fmul_rn(sampled, limits.slack));
+        const float in_codes = launch.v_tile_scale ? __fmul_rn(size, rcp(v_scale[at])) : 1;
+        return channel == at && sampled > 0 ? in_codes : 0;
+    }
+
+    // The channel, among those at hand, whose sum over the rows the thread gets.
+    __device__ int own_channel() const {
+        return lane() / 2 % 2 * 64 + warp() * 16 + lane() % 2 * 8 + lane() / 4;
+    }
+
+    // In these two, each lane brings the size of the channel with its number.
+
+    // The root of the sum of the squares of a row's terms, as its probes give it.
+    __device__ float terms_of(const KeptRow &row, float top_weight, float top_root, float lanes_size) const {
+        const int probe = VEA_FIRST_PROBE + lane() % 2 * 2;
+        const float a = __shfl_sync(ALL_LANES, lanes_size, probe),
+                    b = __shfl_sync(ALL_LANES, lanes_size, probe + 1);
+        const float squares = __fmul_rn(row.evidence.squares, rcp(__fmaf_rn(b, b, __fmul_rn(a, a))));
+        const float most =
+            __fmul_rn(__fsub_rn(1, top_weight), __fmul_rn(launch.guard.v_range, VEA_MOST_TERMS));
+        return fmaxf(fminf(__fmul_rn(rough_root(squares), rcp(row.d)), most),
+                     __fmul_rn(top_root, __fmul_rn(launch.guard.v_range, VEA_UNDERFLOW_TERMS)));
+    }
+
+    // Of the kept row's first totals, each over its channel's size.
+    __device__ float sum_over_channels(float lanes_size) const {
+        static_assert(VEA_ROW_CHANNELS == 32);
+        const float lanes_weight = lanes_size > 0 ? rcp(lanes_size) : 0;
+        float sums[2] = {};
+#pragma unroll
+        for (int i = 0; i < VEA_ROW_CHANNELS / 4; i++) {
+            const float weight = __shfl_sync(ALL_LANES, lanes_weight, i / 2 * 8 + lane() % 4 * 2 + i % 2);
+#pragma unroll
+            for (int s = 0; s < 2; s++)
+                sums[s] = __fmaf_rn(fabsf(ro[i / 2 * 4 + 2 * s + i % 2]), weight, sums[s]);
+        }
+        const float half = __fadd_rn(lane() % 2 ? sums[1] : sums[0],
+                                     __shfl_xor_sync(ALL_LANES, lane() % 2 ? sums[0] : sums[1], 1));
+        return __fadd_rn(half, __shfl_xor_sync(ALL_LANES, half, 2));
+    }
+
+    // The two halves of a quad have a sum each.
+    __device__ static float sum_over_warps_rows(float own) {
+        own = __fadd_rn(own, __shfl_xor_sync(ALL_LANES, own, 1));
+#pragma unroll
+        for (int distance = 16; distance >= 4; distance /= 2)
+            own = __fadd_rn(own, __shfl_xor_sync(ALL_LANES, own, distance));
+        return own;
+    }
+
+    // Leaves each quad's sum of magnitudes in the warp's piece. An absent row may hold a NaN, which the first
+    // row's saturation and the second's condition keep out.
+    __device__ void show_results(int first_channel, float2 factors, bool has_second) const {
+        const auto sum = [&](int i) {
+            const float first = __saturatef(__fmul_rn(fabsf(ro[first_channel / 2 + i]), factors.x));
+            return has_second ? __fmaf_rn(fabsf(ro[first_channel / 2 + i + 2]), factors.y, first) : first;
+        };
+        const auto word = [&](int group) { return to_bf16x2(sum(4 * group), sum(4 * group + 1)); };
+#pragma unroll
+        for (int group = 0; group < min(VDim, AT_ONCE) / 8; group += 4)
+            store_matrices(pieces[warp()]->at(group / 8 * 8 + lane() % 8, 16 * (group % 8 + lane() / 8)),
+                           {word(group), word(group + 1), word(group + 2), word(group + 3)});
+    }
+
+    // Of the thread's own channel, as a product with ones.
+    __device__ float sum_over_rows() const {
+        constexpr uint32_t ONES = 0x3f803f80;
+        float sums[2][4] = {};
+#pragma unroll
+        for (int half = 0; half < min(VDim, AT_ONCE) / 64; half++)
+#pragma unroll
+            for (int first_warp = 0; first_warp < 4; first_warp += 2) {
+                const uint8_t *row = pieces[first_warp + lane() / 16]->at(8 * half + lane() % 8,
+                                                                          16 * (2 * warp() + lane() / 8 % 2));
+                add_matrix_product<false>(sums[half], load_matrices<true>(shared_address(row)), {ONES, ONES});
+            }
+        return lane() / 2 % 2 ? lane() % 2 ? sums[1][2] : sums[1][0] : lane() % 2 ? sums[0][2] : sums[0][0];
+    }
+
+    // The reason for which the block needs more bits, or 0. All threads get the same.
+    __device__ uint32_t find_reason(const KeptRow &row) const {
+        const float lanes_size = size_of(lane());
+        float own_size = size_of(own_channel());
+        const int warp_rows = min(rows - warp() * HOPPER_WARP_ROWS, HOPPER_WARP_ROWS);
+        const bool counts = lane() % 2 * 8 + lane() / 4 < warp_rows && row.d != 0;
+        const float reciprocal = rcp(row.d);
+        const float to_result =
+            counts ? __fmul_rn(reciprocal, __fmul_rn(row.totals_unit, rcp(row.evidence.v_unit))) : 0;
+        const float factor = __fmul_rn(to_result, 1 / RANGE);
+        const float2 factors{__shfl_sync(ALL_LANES, factor, 0, 2), __shfl_sync(ALL_LANES, factor, 1, 2)};
+        const bool has_second = 8 + lane() / 4 < warp_rows;
+        wait_for_stored_boxes();
+        show_results(0, factors, has_second);
+
+        const float top_weight =
+            __fmul_rn(__fmul_rn(448, ex2(__fsub_rn(row.evidence.top_m, row.m))), reciprocal);
+        const float top_root = rough_root(top_weight),
+                    terms = terms_of(row, top_weight, top_root, lanes_size);
+        const float sum = sum_over_warps_rows(!counts ? 0 : lane() & 2 ? top_root : terms);
+        const float warp_terms = __shfl_sync(ALL_LANES, sum, 0), warp_roots = __shfl_sync(ALL_LANES, sum, 2);
+        if (lane() == 0)
+            (&warps_terms.x)[warp()] = warp_terms;
+        // One row's probes say little, so it also gets a share of its warp's terms.
+        const float pooled = fminf(__fmul_rn(VEA_OWN_TERMS, terms),
+                                   __fmul_rn(top_root, __fmul_rn(warp_terms, rcp(warp_roots))));
+        const float least = fmaxf(__fmul_rn(pooled, VEA_LEAST_ROW), __fmul_rn(top_root, limits.underflow));
+        const bool is_large = __fmul_rn(sum_over_channels(lanes_size), to_result) >=
+                              __fmul_rn(least, min(launch.v_dim, VEA_ROW_CHANNELS));
+        bool is_small = counts && (!is_large || isnan(v_scale[0])); // which a survey's NaN spoils
+        const bool is_noisy = any_thread(counts && row.evidence.is_noisy);
+
+        const float4 all = warps_terms;
+        const float least_sum = vea_follows_last_block(first_row, rows)
+                                    ? 0
+                                    : __fmul_rn(__fadd_rn(__fadd_rn(all.x, all.y), __fadd_rn(all.z, all.w)),
+                                                VEA_LEAST_CHANNEL / RANGE);
+#pragma unroll
+        for (int first = 0; first < VDim; first += AT_ONCE) {
+            if (first > 0) {
+                own_size = size_of(first + own_channel());
+                show_results(first, factors, has_second);
+                any_thread(false);
+            }
+            is_small = any_thread(is_small | (sum_over_rows() < __fmul_rn(own_size, least_sum)));
+        }
         const bool is_wide = vea_has_wide_qk(&launch);
-        if (is_noisy)
-            give_reason(launch.guard, record, is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS);
-        else if (is_too_small)
-            give_reason(launch.guard, record, is_wide ? VEA_SMALL_QK16_RESULT : VEA_SMALL_INT8_RESULT);
+        return is_noisy    ? is_wide ? VEA_HUGE_LOGITS : VEA_LARGE_LOGITS
+               : !is_small ? 0
+               : is_wide   ? VEA_SMALL_QK16_RESULT
+                           : VEA_SMALL_INT8_RESULT;
+    }
+
+    __device__ uint32_t report(const KeptRow &row, vea_guard_block &record) const {
+        const uint32_t reason = find_reason(row);
+        if (reason && thread % 128 == 0)
+            give_reason(launch.guard, record, reason);
+        return reason;
     }
 };
 

@@ -2,11 +2,11 @@
 // block of 64 rows for each consumer, and its blocks share each tile of K and V.
 //
 //               +--> Q loader ----Q, scales--> +-- consumer --+
-//   scheduler --+                              +-- consumer --+--> out
-//               +--> KV loader ---K, V-------> +-- consumer --+
+//   scheduler --+--> KV loader ---K, V-------> +-- consumer --+--> out
+//               +--> prober ------probes-----> +-- consumer --+
 //
-// Read on in this order: scheduler, q_loader, kv_loader, consumer, and then the stages that mainloop calls:
-// qk, edge, masking, softmax and pv, with fast_cap and bias_stream. The block ends in epilogue.
+// Read on in this order: scheduler, q_loader, kv_loader, prober, consumer, and then the stages that mainloop
+// calls: qk, edge, masking, softmax and pv, with fast_cap and bias_stream. The block ends in epilogue.
 //
 //   Barrier           Who arrives            Who waits             What it guards
 //   placed            scheduler              all other warps       a job's place is known
@@ -16,40 +16,41 @@
 //   job_ring.empty    all but the scheduler  scheduler             the job's slot is free
 //   q_rings.full      Q loader, TMA          one consumer          its Q has landed
 //   q_rings.empty     one consumer           Q loader              the place where Q lands is free
-//   stage_ring.full   KV loader, TMA         consumers             a tile's K, V and Step have landed
+//   v_landed          KV loader, TMA         prober                a tile's V and Step have landed
+//   stage_ring.full   the same, and prober   consumers             its K and its probes are there too
 //   stage_ring.empty  consumers              KV loader (2)         the stage is free
 //   k_free            consumers              KV loader             K is free, where it has a single slot
 //   bias_landed       a consumer's warp, TMA the same              half a tile of its bias has landed
-//   clocks_written    clock writer           KV loader             the stage's clocks are stored
+//   clocks_written    prober                 KV loader             the stage's clocks are stored
 //   Turn              the consumer before    one consumer          it is that one's turn at the softmax
 //   sync_warps        one consumer's warps   the same              the Q that they quantize together; a vote
 //
 //   (1) And the consumers, if they need the quantizer's factors for Q.
-//   (2) With clocks, the clock writer waits here, and the KV loader waits for it.
+//   (2) With clocks, the prober waits here, and the KV loader waits for it.
 #pragma once
 
 #include "common/chain.cuh"
-#include "sm90/clock_writer.cuh"
 #include "sm90/consumer.cuh"
 #include "sm90/kv_loader.cuh"
+#include "sm90/prober.cuh"
 #include "sm90/q_loader.cuh"
 
 namespace vea::hopper {
 
-enum Warp { SCHEDULER, KV_LOADER, Q_LOADER, CLOCK_WRITER, FIRST_CONSUMER };
+enum Warp { SCHEDULER, KV_LOADER, Q_LOADER, PROBER, FIRST_CONSUMER };
 
 template <typename S> __device__ void prepare(Shared<S> &shared, const hopper_plan &plan) {
     constexpr int CONSUMER_THREADS = 128 * S::CONSUMERS;
     constexpr int ONES_WORDS = 8 * TILE_KEYS / 4;
     if (threadIdx.x == 0) {
-        shared.stage_ring.init(32, CONSUMER_THREADS);
-        shared.job_ring.init(32, CONSUMER_THREADS + (S::BUILD == Build::PLAIN ? 64 : 96));
+        shared.stage_ring.init(64, CONSUMER_THREADS);
+        shared.job_ring.init(32, CONSUMER_THREADS + 96);
         for (auto &ring : shared.q_rings)
             ring.init(1, 128);
         for (int slot = 0; slot < JOB_SLOTS; slot++)
             shared.placed[slot].init(32), shared.quantized[slot].init(32), shared.nearly_sent[slot].init(32);
-        for (Barrier &barrier : shared.clocks_written)
-            barrier.init(32);
+        for (int slot = 0; slot < S::STAGES; slot++)
+            shared.v_landed[slot].init(1), shared.clocks_written[slot].init(32);
         for (int warp = 0; warp < 4 * S::CONSUMERS && S::LOGITS; warp++)
             shared.bias_landed[warp].init(1);
         shared.k_free.init(CONSUMER_THREADS);
@@ -137,8 +138,8 @@ __device__ __forceinline__ void attend(const vea_launch &launch, const hopper_pl
             load_tiles(shared, launch, plan);
         else if (warp == Q_LOADER)
             load_queries(shared, launch, plan);
-        else if (warp == CLOCK_WRITER && S::BUILD != Build::PLAIN)
-            write_clocks(shared, launch);
+        else if (warp == PROBER)
+            probe_tiles(shared, launch);
     }
 }
 

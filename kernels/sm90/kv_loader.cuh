@@ -65,28 +65,24 @@ __device__ __forceinline__ void load_tile(Shared<S> &shared, Cursor<S::STAGES> a
                                           const vea_launch &launch, const hopper_plan &plan) {
     const vea_sequence &sequence = place.sequence;
     int64_t *stamps = shared.stamps[at.slot][S::CONSUMERS];
-    Barrier &full = shared.stage_ring.full[at.slot];
-    const auto fetch_k = [&] {
-        for (int subtile = 0; subtile < S::SUBTILES; subtile++)
-            Box{plan.k, subtile * S::DIM / S::SUBTILES, sequence.first_key + step.tile * TILE_KEYS,
-                place.kv_head, sequence.batch}
-                .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][subtile], full);
-    };
+    Barrier &full = shared.stage_ring.full[at.slot], &v_landed = shared.v_landed[at.slot];
     if (S::BUILD != Build::PLAIN)
         stamps[0] = clock64();
-    expect_bytes(full, TILE_KEYS * (S::ROW_BYTES + S::V_DIM));
-    if (S::K_SLOTS > 1)
-        fetch_k();
+    expect_bytes(full, TILE_KEYS * S::ROW_BYTES);
+    expect_bytes(v_landed, TILE_KEYS * S::V_DIM);
     const int piece =
         vea_first_piece(&launch.mask, sequence.index, sequence.first_key, TILE_KEYS) + step.tile;
-    Box{plan.v, piece * TILE_KEYS, 0, place.kv_head, sequence.batch}.fetch(&shared.v[at.slot], full);
-    if (S::K_SLOTS == 1) {
+    Box{plan.v, piece * TILE_KEYS, 0, place.kv_head, sequence.batch}.fetch(&shared.v[at.slot], v_landed);
+    if (S::K_SLOTS == 1)
         shared.k_free.wait(at.slot ^ 1);
-        fetch_k();
-    }
+    for (int subtile = 0; subtile < S::SUBTILES; subtile++)
+        Box{plan.k, subtile * S::DIM / S::SUBTILES, sequence.first_key + step.tile * TILE_KEYS, place.kv_head,
+            sequence.batch}
+            .fetch(&shared.k[S::K_SLOTS > 1 ? at.slot : 0][subtile], full);
     if (S::BUILD != Build::PLAIN)
         stamps[1] = clock64();
     shared.steps[at.slot] = step;
+    v_landed.arrive();
 }
 
 // A lane follows each consumer that visits the tile, which saves those their registers.
@@ -110,13 +106,10 @@ __device__ __forceinline__ void raise_k_steps(Place<S::CONSUMERS> &place, const 
 #pragma unroll
     for (int consumer = 0; consumer < S::CONSUMERS; consumer++) {
         const bool visits = exists && Step::kind(step.kinds, consumer);
-        const uint32_t largest = __reduce_max_sync(ALL_LANES, visits ? own : 0),
-                       count = __popc(__ballot_sync(ALL_LANES, visits));
-        // A consumer that has no tile left may be reading these already.
-        if (BlockPlace &block = place.blocks[consumer]; lane() == 0 && count) {
+        const uint32_t largest = __reduce_max_sync(ALL_LANES, visits ? own : 0);
+        // A consumer that has no tile left may be reading it already.
+        if (BlockPlace &block = place.blocks[consumer]; lane() == 0 && largest)
             block.k_step = higher(block.k_step, __uint_as_float(largest));
-            block.visited_tiles += count;
-        }
     }
 }
 

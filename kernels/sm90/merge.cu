@@ -2,7 +2,6 @@
 #include "common/barrier.cuh"
 #include "common/chain.cuh"
 #include "common/epilogue.cuh"
-#include "sm90/guard_check.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/shape.h"
 
@@ -43,35 +42,6 @@ struct Merged {
     }
 };
 
-// The guard's check of a merged row. `largest` has the lane's largest totals in its first and its second two
-// channels, and the first lane has d and m.
-__device__ __forceinline__ void check_row(const vea_launch &launch, vea_guard_block &record, int64_t flat_row,
-                                          float2 largest, float d, float m, float v_scale) {
-    const int lane = threadIdx.x % 32;
-    RowEvidence evidence{minus_infinity(), 0, false, 0};
-    for (int part = lane; part < launch.splits; part += 32) {
-        const float4 own = __ldcg(
-            reinterpret_cast<const float4 *>(part_of(launch, part, flat_row) + launch.padded_v_dim + 4));
-        evidence.add({own.x, own.y, __float_as_uint(own.z), __float_as_int(own.w)});
-    }
-    float strongest = 0, weakest = 0;
-#pragma unroll
-    for (int distance = 16; distance > 0; distance /= 2) {
-        const auto other = [&](auto own) { return __shfl_xor_sync(ALL_LANES, own, distance); };
-        evidence.add(
-            {other(evidence.top_m), other(evidence.v_unit), other(evidence.is_noisy), other(evidence.tiles)});
-        if (distance > 1) { // such lanes have the same two groups
-            largest = {higher(largest.x, other(largest.x)), higher(largest.y, other(largest.y))};
-        } else {
-            strongest = higher(largest.x, largest.y), weakest = lower(largest.x, largest.y);
-            strongest = higher(strongest, other(strongest)), weakest = lower(weakest, other(weakest));
-        }
-    }
-    const RowCheck check(launch, BlockLimits::of(launch, read_record(&record)), evidence, d, m, 1, v_scale);
-    if (lane == 0)
-        check.report(record, check.is_too_small(strongest, weakest));
-}
-
 __device__ __forceinline__ void merge_row(const vea_launch &launch, int64_t at) {
     const vea_mask &mask = launch.mask;
     const int flat_head = at / launch.q_len, query = at % launch.q_len, head = flat_head % launch.heads;
@@ -88,16 +58,13 @@ __device__ __forceinline__ void merge_row(const vea_launch &launch, int64_t at) 
                   first_scale =
                       int64_t{sequence.index * launch.kv_heads + vea_kv_head(&launch, head)} * launch.v_dim;
 
-    vea_guard_block *record = nullptr;
     if (launch.guard.blocks) {
-        record = &launch.guard.blocks[vea_guard_index(&mask, &sequence, head, row)];
+        const vea_guard_block &record = launch.guard.blocks[vea_guard_index(&mask, &sequence, head, row)];
         wait_for_last_kernel();
-        if (!vea_guard_takes(&launch.guard, uniform(__ldcg(&record->reasons))))
+        if (!vea_guard_takes(&launch.guard, uniform(__ldcg(&record.reasons))))
             return;
     }
 
-    float2 largest{};
-    float d = 0, m = 0;
 #pragma unroll 1
     for (int channel = threadIdx.x % 32 * 4; channel < launch.v_dim; channel += 128) {
         wait_for_last_kernel(); // as late as can be, and then all the loads go together
@@ -109,9 +76,9 @@ __device__ __forceinline__ void merge_row(const vea_launch &launch, int64_t at) 
             means[j] = launch.v_mean ? launch.v_mean[own] : Epilogue::NO_MEAN;
         }
         const Merged merged(launch, parts, at, channel);
-        d = merged.d, m = merged.m;
-        largest = {higher(largest.x, higher(fabsf(merged.totals[0]), fabsf(merged.totals[1]))),
-                   higher(largest.y, higher(fabsf(merged.totals[2]), fabsf(merged.totals[3])))};
+        if (launch.guard.blocks && parts) // for guard/merged.cu
+            *reinterpret_cast<float4 *>(part_of(launch, 0, at) + channel) = {
+                merged.totals[0], merged.totals[1], merged.totals[2], merged.totals[3]};
         const RowNormalizer normalizer =
             parts ? RowNormalizer::of(launch, head, at, has_key, merged.d, merged.m, scales[0], channel == 0)
                   : RowNormalizer::padded(launch, at, channel == 0);
@@ -124,8 +91,6 @@ __device__ __forceinline__ void merge_row(const vea_launch &launch, int64_t at) 
                 store_out(launch, out + channel + j,
                           has_key ? normalizer.value(merged.totals[j], scales[j], means[j]) : 0);
     }
-    if (record && parts)
-        check_row(launch, *record, at, largest, d, m, launch.v_scale[first_scale]);
 }
 
 } // namespace vea::hopper

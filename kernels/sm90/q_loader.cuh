@@ -1,7 +1,6 @@
 // The warp that waits for the quantizer, and fetches a job's Q and its scales.
 #pragma once
 
-#include "common/epilogue.cuh"
 #include "sm90/scheduler.cuh"
 
 namespace vea::hopper {
@@ -25,10 +24,8 @@ __device__ __forceinline__ void load_v_scales(typename Shared<S>::Job &job, cons
     for (int channel = lane(); channel < S::V_DIM; channel += 32) {
         const int64_t at = first + min(channel, launch.v_dim - 1);
         fetch_float(job.v_scale[channel], launch.v_scale + at);
-        if (launch.v_mean)
-            fetch_float(job.v_mean[channel], launch.v_mean + at);
-        else
-            job.v_mean[channel] = Epilogue::NO_MEAN;
+        if (const float *other = launch.v_mean ? launch.v_mean : launch.guard.v_sizes)
+            fetch_float(job.v_other[channel], other + at);
     }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "sm90/guard_check.cuh"
+#include "sm90/guard_record.cuh"
 #include "sm90/normalize.cuh"
 #include "sm90/shared.cuh"
 
@@ -175,7 +175,6 @@ __device__ __forceinline__ bool place_job(Place<Consumers> &place, const vea_lau
         has_block = first_row >= 0;
         block.head = own_head;
         block.k_step = 0;
-        block.visited_tiles = 0;
         block.v_unit = vea_first_v_unit();
         block.first_row = first_row;
         block.rows = first_row < 0 ? 0 : sequence.rows - first_row;

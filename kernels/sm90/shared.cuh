@@ -3,7 +3,7 @@
 
 #include "common/mask.cuh"
 #include "common/recorder.cuh"
-#include "sm90/guard_check.cuh"
+#include "sm90/guard_record.cuh"
 #include "sm90/v_unit.h"
 #include "sm90/wgmma.cuh"
 
@@ -78,7 +78,6 @@ struct BlockPlace {
     vea_span full;          // a run of them in which it sees every key, and no bias
     vea_v_unit v_unit;      // as of the last tile that the loader sent
     float k_step;           // under the guard: the largest of K's scales in its tiles
-    int visited_tiles;      // and their count
     BlockLimits limits;     // from its record
     vea_guard_block *record;
     bool hides_faint;
@@ -162,24 +161,26 @@ template <typename S> struct Shared {
     struct Job {
         Place place;
         float2 q_scale[S::CONSUMERS][BLOCK_ROWS / 2]; // of each quad's two rows; later their slopes
-        alignas(8) float v_scale[S::V_DIM], v_mean[S::V_DIM];
+        alignas(8) float v_scale[S::V_DIM];
+        alignas(8) float v_other[S::V_DIM]; // v_mean, or else the guard's v_sizes: there is no room for both
     };
 
     Subtile<TILE_KEYS, S::WIDTH> k[S::K_SLOTS][S::SUBTILES];
     Subtile<S::V_DIM + 8, TILE_KEYS>
-        v[S::STAGES]; // the last 8 channels are ones, whose product with P is its row sum
+        v[S::STAGES]; // then 4 channels of ones, whose product with P is its row sum, and the guard's probes
     Subtile<BLOCK_ROWS, S::WIDTH> q[S::CONSUMERS][S::Q_SLOTS + S::CODES_APART][S::SUBTILES];
     OutPiece out[4 * S::CONSUMERS][S::WARP_PIECES];
     Job jobs[JOB_SLOTS];
     Step steps[S::STAGES];
     VChange v_changes[S::STAGES][S::CONSUMERS];
+    float4 warps_terms[S::CONSUMERS]; // for the guard's check
 
     // The table in kernel.cuh says who arrives at each barrier, and who waits.
     Ring<S::STAGES> stage_ring;
     Ring<JOB_SLOTS> job_ring;
     Ring<S::Q_SLOTS> q_rings[S::CONSUMERS];
     Barrier placed[JOB_SLOTS], quantized[JOB_SLOTS], nearly_sent[JOB_SLOTS];
-    Barrier k_free, bias_landed[4 * S::CONSUMERS];
+    Barrier v_landed[S::STAGES], k_free, bias_landed[4 * S::CONSUMERS];
 
     // Only where clocks are captured.
     int64_t stamps[S::STAGES][S::CONSUMERS + 1][STAMPS]; // the last row is the KV loader's

@@ -21,7 +21,7 @@ local function disturb(problem, draw)
         stretch:copy(stretch * draw { 1e-4, 8, is_f16 and 8 or 300, is_f16 and 1e-3 or 1e5 })
     end
     if draw(1, 10) == 1 then
-        problem.q:fill(0.5)
+        problem[draw { "q", "q", "v" }]:fill(0.5)
     elseif draw(1, 5) == 1 then -- values that cancel
         local axis = problem.layout == "bnhd" and 1 or 2
         local shape = { unpack(problem.v.shape) }
@@ -97,11 +97,33 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
             end
         end)
 
+        it("makes its model's choices in blocks that lie near its limits", function()
+            needs.gpu(variant)
+            for seed, head_dim in ipairs { 24, 64, 128, 256 } do
+                local heads, sizes = 24, { q_len = 110 + 10 * seed, kv_len = 300, head_dim = head_dim }
+                local problem = vea.generate(merge(sizes, { heads = heads, dtype = "bf16", seed = seed }))
+                for head = 0, heads - 1 do
+                    problem.q[0][head]:copy(problem.q[0][head] * (0.3 + head / 80))
+                end
+                for _, splits in ipairs { 1, 2 } do
+                    local function attend(device)
+                        return vea.attention(problem, { variant = variant, device = device, splits = splits })
+                    end
+                    local run, model = attend "cuda", attend "cpu"
+                    assert.is_true(model.precision.full > 0.1 and model.precision.full < 0.9, model.precision.full)
+                    bits.expect_same(run.reasons, model.reasons, tostring(problem))
+                    bits.expect_same(run.out, model.out, tostring(problem))
+                end
+            end
+        end)
+
         it("repeats its model's bits where the launches overlap #large", function()
             needs.gpu(variant)
             for seed, shape in ipairs {
                 { 48, 48, 600, 600, 128 },
                 { 64, 16, 2, 2000, 64 },
+                { 24, 2, 7, 2000, 128 },
+                { 16, 8, 40, 2000, 64 },
                 { 40, 20, 300, 900, 64 },
             } do
                 local heads, kv_heads, queries, keys, head_dim = unpack(shape)

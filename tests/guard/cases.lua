@@ -114,6 +114,32 @@ case("a key 14 nats above the rest, whose value is 0 in one channel", {
         p.v:set(0, 0, 0, 37, 0)
     end),
 })
+case("one query over many keys", { problem = normal({ q_len = 1, kv_len = 2000 }, function() end) })
+for splits = 1, 2 do
+    case(("three heavy keys that all rows share, in %d parts"):format(splits), {
+        problem = normal({ bias = key_bias(126, 129, 10) }, function(p)
+            p.q:copy(p.q * 0.05)
+        end),
+        options = { splits = splits },
+    })
+end
+case("nearly flat attention under a mask that shows one key in 16", {
+    problem = normal({ kv_len = 1024 }, function(p)
+        p.q:copy(p.q * 0.1)
+        p.mask = vea.zeros({ 1, 1, 1, 1024 }):gt(0)
+        p.mask:reshape({ 64, 16 }):select(1, 0):fill(1)
+    end),
+})
+case("one query repeated into a last block of 3 rows", {
+    problem = normal({ q_len = 67 }, function(p)
+        p.q:copy(p.q:slice(2, 0, 1) * 1)
+    end),
+})
+case("four values that repeat over 2,048 keys", {
+    problem = normal({ q_len = 64, kv_len = 2048 }, function(p)
+        p.v:reshape({ 512, 4, 64 }):copy(p.v[0][0]:slice(0, 0, 4) * 1)
+    end),
+})
 case("another document with 100 times the K and V", {
     problem = normal({}, function(p)
         scale_rows(p.k, 100, TOKENS, 100)
@@ -195,7 +221,7 @@ case("values of 1e30 in split keys", {
     options = { splits = 2 },
 })
 
---- Head 0 needs 16-bit Q and K in rows 64 to 127, and head 1 gets FP32 in rows 0 to 191.
+--- Head 0 needs 16-bit Q and K in rows 64 to 127, and head 1 gets FP32 in rows 0 to 127.
 function M.mixed()
     return normal({ heads = 2, causal = true }, function(p)
         scale_rows(p.q:slice(1, 0, 1), 70, 71, 8)

@@ -87,10 +87,10 @@ describe("the guard", function()
             found[index] = { part.head, part.rows, part.precision, part.reason }
         end
         assert.same(
-            { { 0, { 64, 128 }, "qk16", "large_logits" }, { 1, { 0, 192 }, "full", "small_result" } },
+            { { 0, { 64, 128 }, "qk16", "large_logits" }, { 1, { 0, 128 }, "full", "small_result" } },
             found
         )
-        assert.is_true(share_of(run).int8 > 0.6 and run.precision.qk16 > 0 and run.precision.full > 0)
+        assert.is_true(share_of(run).int8 > 0.7 and run.precision.qk16 > 0 and run.precision.full > 0)
         assert.matches("precision: .*INT8, .*16%-bit Q and K, .*FP32", tostring(run))
         for variant, rows in pairs { hopper = { 128, 256 }, hopper_qk16 = { 64, 128 } } do
             local alone = vea.attention(problem, { variant = variant, guard = false, splits = 1 })
@@ -109,6 +109,16 @@ describe("the guard", function()
             bits.expect_same(part.out[0][0], whole.out[{ 0, 0, rows }], "out")
             bits.expect_same(part.reasons[0][0], whole.reasons[{ 0, 0, rows }], "reasons")
         end
+    end)
+
+    it("gives a short last block the last resort if the one before it has that", function()
+        local problem = vea.generate { q_len = 131, kv_len = 256, head_dim = 64, dtype = "bf16" }
+        assert.equal(1, vea.attention(problem).precision.int8)
+        problem.q:slice(2, 64, 128):copy(problem.q:slice(2, 64, 65) * 1)
+        local whole, last = vea.attention(problem), vea.attention(problem, { only = { rows = { 129, 131 } } })
+        assert.same({ 64, 131 }, whole:promoted()[1].rows)
+        bits.expect_same(last.out, whole.out:slice(2, 129), "out")
+        bits.expect_same(last.reasons, whole.reasons:slice(2, 129), "reasons")
     end)
 
     it("gives a sequence the same bits alone, in a batch and packed", function()

@@ -14,6 +14,7 @@ GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 BOUNDS = 0.07, 0.2, 0.2
 MASKS = "none", "causal", "window", "lengths", "packed", "documents", "blocks", "key bias", "dense bias"
+ALL_MASKS = *MASKS, "sparse", "strided", "narrow", "alibi bias"
 
 
 class Truth:
@@ -56,6 +57,18 @@ def draw_mask(kind, choose, tokens, dtype):
         blocks = torch.arange(-(-tokens // 24))
         shown = (blocks[:, None] + blocks[None, :]) % 3 != 0
         seen, keywords = shown[row // 24, key // 24], {"block_mask": shown, "block_size": (24, 24)}
+    elif kind == "sparse":
+        seen = seen & torch.isin(
+            key, torch.tensor(choose.sample(range(tokens), tokens // choose.choice([3, 8, 30])))
+        )
+        keywords = {"attn_mask": seen}
+    elif kind == "strided":
+        seen = (row - key) % choose.choice([2, 4, 16]) == 0
+        keywords = {"attn_mask": seen}
+    elif kind == "narrow":
+        seen, keywords = (key <= row) & (key >= row - 7), {"window": (7, 0)}
+    elif kind == "alibi bias":
+        seen, low = key == row, -(row - key).abs() * 2 ** -choose.uniform(1, 8)
     elif kind != "none":
         low = choose.choice([-1e4, torch.finfo(dtype).min])
         seen = key < cut if kind == "key bias" else (key <= row) & (key < cut)
@@ -89,11 +102,51 @@ def make_rows_alike(choose, tensors, hidden):
         scale_a_few(choose, [v], hidden)
 
 
-def draw(seed, change):
+def share_weights(choose, tensors, hidden):
+    """Makes the rows agree on a few heavy keys, or gives them few distinct weights."""
+    q, k, v = tensors
+    form = choose.choice(["heavy keys", "clusters", "common part", "low rank", "flat"])
+    if form == "heavy keys":
+        q *= 10 ** choose.uniform(-1.5, 0)
+        q[:, 0], k[:, 0] = q.size(1) ** 0.5, 0
+        k[choose.sample(range(len(k)), choose.choice([2, 3, 8])), 0] = choose.uniform(3, 12)
+    elif form == "clusters":
+        q.copy_(
+            q[choose.choices(range(choose.choice([1, 2, 4, 8])), k=len(q))] + q * choose.choice([0, 0.1, 0.3])
+        )
+    elif form == "common part":
+        q.copy_(q[0] * choose.uniform(0.5, 2.5) + q * 10 ** choose.uniform(-1.5, 0))
+    elif form == "low rank":
+        tensor, rank = choose.choice(tensors), choose.choice([1, 2, 4])
+        tensor.copy_(tensor[:, :rank] @ tensor[-rank:] * rank**-0.5)
+    else:
+        q *= 10 ** choose.uniform(-1.5, 0)
+    if choose.random() < 0.5:
+        change_values(choose, k, v)
+
+
+def change_values(choose, k, v):
+    """Gives V offsets, heavy tails or a few large rows; makes it cancel; or repeats a few tokens."""
+    form = choose.choice(["offsets", "tails", "large rows", "no mean", "values repeat", "tokens repeat"])
+    if form == "offsets":
+        v += v[0] * 10 ** choose.uniform(-1.5, 0.5)
+    elif form == "tails":
+        v /= v.roll(1, 0).abs().clamp(min=1e-3) ** choose.choice([0.3, 0.5, 1])
+    elif form == "large rows":
+        v[choose.sample(range(len(v)), choose.choice([2, 3, 8]))] *= 10 ** choose.uniform(0.5, 4)
+    elif form == "no mean":
+        v -= v.mean(0)
+    else:
+        tokens = choose.choices(range(choose.choice([2, 4, 10, 50])), k=len(v))
+        for tensor in [v] if form == "values repeat" else [k, v]:
+            tensor.copy_(tensor[tokens])
+
+
+def draw(seed, change, masks):
     choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     dtype = choose.choice([torch.bfloat16, torch.float16, torch.float32])
     tokens, size = choose.randint(130, 300), choose.choice([64, 64, 128, 40])
-    keywords, bias, hidden = draw_mask(MASKS[seed % len(MASKS)], choose, tokens, dtype)
+    keywords, bias, hidden = draw_mask(masks[seed % len(masks)], choose, tokens, dtype)
     tensors = [torch.randn(tokens, size, generator=generator) for _ in "qkv"]
     for _ in range(choose.randint(1, 3)):
         change(choose, tensors, hidden)
@@ -118,12 +171,31 @@ def within_bounds(errors):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("change", "count"), [(scale_a_few, 360), (make_rows_alike, 180)])
-def test_seeded_problems_are_within_the_bounds(change, count, device):
-    found = {seed: errors_where_pytorch_holds(*draw(seed, change), device) for seed in range(count)}
+@pytest.mark.parametrize(
+    ("change", "masks", "count"),
+    [(scale_a_few, MASKS, 360), (make_rows_alike, MASKS, 180), (share_weights, ALL_MASKS, 260)],
+)
+def test_seeded_problems_are_within_the_bounds(change, masks, count, device):
+    found = {seed: errors_where_pytorch_holds(*draw(seed, change, masks), device) for seed in range(count)}
     judged = {seed: errors for seed, errors in found.items() if errors}
     assert {seed: errors for seed, errors in judged.items() if not within_bounds(errors)} == {}
     assert len(judged) > 0.8 * count
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_few_rows_over_many_keys_are_within_the_bounds(device):
+    for seed in range(40):
+        choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        rows, keys = choose.choice([1, 2, 5, 15, 16, 24, 65]), choose.randint(300, 1500)
+        q, k, v = (torch.randn(n, 64, generator=generator) for n in (2 * rows, keys, keys))
+        if seed % 2:
+            share_weights(choose, [q, k, v], None)
+        q, k, v = (x.half().view(1, -1, n, 64) for x, n in ((q, rows), (k, keys), (v, keys)))
+        truth = Truth(q, k, v)
+        out = vea_torch.attention(*(x.to(device) for x in (q, k, v)), enable_gqa=True, splits=1 + seed % 3)
+        assert truth.holds(out) or not truth.holds(scaled_dot_product_attention(q, k, v, enable_gqa=True)), (
+            seed
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -9,14 +9,14 @@ import pytest
 import vea_torch
 from support import ROOT
 from vea_torch._core import ffi, lib, library
-from vea_torch.dispatch.costs import FP32_CHANNELS, FP32_KEYS, FP32_ROWS
+from vea_torch.dispatch.costs import FP32_CHANNELS, FP32_ROWS
 from vea_torch.problem.types import CAUSAL
 
 
 def test_what_python_restates_is_as_in_the_header():
     codes = lib.VEA_NOT_CAUSAL, lib.VEA_TOP_LEFT, lib.VEA_BOTTOM_RIGHT
     assert [CAUSAL[code] for code in codes] == ["none", "top_left", "bottom_right"]
-    limits = f"VEA_FEW_CHANNELS = {FP32_CHANNELS},", f"FEW_ROWS = {FP32_ROWS},", f"OF_FEW_ROWS = {FP32_KEYS} "
+    limits = f"VEA_FEW_CHANNELS = {FP32_CHANNELS},", f"VEA_FEW_ROWS = {FP32_ROWS} "
     assert all(each in (ROOT / "kernels/guard.h").read_text() for each in limits)
     assert set(vea_torch.Quantizer._fields) <= set(dir(ffi.new("vea_quantize_options *")))
 

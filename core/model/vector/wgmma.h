@@ -31,7 +31,7 @@ VECTOR_INLINE void wgmma_step(float *pv, const vea_probability_step *p, const ve
 /* Sets `pv` from `p`, and `row_sums` as for a channel of ones. Call it rounding toward zero. */
 VECTOR_TARGET __attribute__((noinline)) static void wgmma_chain(vea_q_tile *q_tile,
                                                                 vea_workspace *workspace) {
-    const int32_t channels = q_tile->launch->v_dim;
+    const int32_t channels = q_tile->launch->v_dim + q_tile->probes;
     uint8_t ones[VEA_STEP_KEYS];
     memset(ones, VEA_E4M3_ONE, sizeof ones);
     for (int32_t key = 0; key < q_tile->tile_keys; key += VEA_STEP_KEYS) {

@@ -56,7 +56,7 @@ struct vea_workspace {
     };
     float fitting_bias[VEA_Q_TILE_ROWS], row_sums[VEA_Q_TILE_ROWS];
     vea_probability_step probabilities;
-    vea_value_step values[VEA_MAX_CHANNELS + 1]; /* and a channel of ones */
+    vea_value_step values[VEA_MAX_CHANNELS + VEA_PROBES + 1]; /* and a channel of ones */
     vea_whole_probabilities whole_probabilities;
     vea_whole_values whole_values[VEA_MAX_CHANNELS];
 };

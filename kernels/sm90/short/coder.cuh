@@ -4,6 +4,7 @@
 
 #include "quantize/tile_coder.cuh"
 #include "sm90/short/fetcher.cuh"
+#include "sm90/guard_probes.cuh"
 #include "sm90/short/opener.cuh"
 
 namespace vea::hopper::in_one_launch {
@@ -72,7 +73,10 @@ template <int Dim, bool Bf16, bool IsV> struct Coder {
             for (int n = 0; n < values.RUNS; n++)
                 store_matrices(first + 4 * n * RUN * TILE_KEYS, values.codes(n, half, factor));
         }
-        reinterpret_cast<uint2 *>(codes.bytes[Dim])[thread] = {FOUR_ONES, FOUR_ONES};
+        reinterpret_cast<uint32_t *>(codes.bytes[Dim])[thread] = FOUR_ONES;
+        tiles.sync();
+        if (warp == 2)
+            write_probes<Dim>(codes.bytes, tile == 0);
         if (warp == 1 && visits(job, tile))
             shared.v_changes[at.slot][lane()].factor =
                 vea_follow_v_unit(&job.place.blocks[lane()].v_unit, scale);

@@ -112,10 +112,10 @@ template <int Dim, bool Bf16> struct Consumer {
             return;
         // P cannot carry a NaN of K's scales, so V's unit does.
         const auto with_k = [&](float unit) { return __fmaf_rn(block.place().k_step, 0, unit); };
-        const bool is_noisy =
-            finish_block(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
-        if (!Wide && launch.guard.blocks && is_noisy)
+        const KeptRow row = kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
+        if (launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
             atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
+        store_block(block, row);
     }
 
     __device__ void run() {

@@ -40,7 +40,7 @@ template <int Dim, bool Bf16> struct Opener {
         const auto pair = [&](int sample) {
             return __ldcg(&reinterpret_cast<const uint4 *>(first)[__shfl_sync(ALL_LANES, own_run, sample)].x);
         };
-        return Sample::of_pairs<Bf16, SAMPLES>(pair, ~0u, sums);
+        return Sample::of_pairs<Bf16, SAMPLES>(pair, ~0u, sums, operand == V ? 0x7fff7fff : ~0u);
     }
 
     __device__ void sample(quantize::Operand operand, int box) const {
@@ -48,7 +48,7 @@ template <int Dim, bool Bf16> struct Opener {
         const vea_launch &launch = given.launch;
         const int channel = box * HOPPER_BOX_CHANNELS + 2 * lane();
         const bool exists = channel < (operand == V ? launch.v_dim : launch.head_dim),
-                   sums = operand == K && given.call.centres_k;
+                   sums = operand == K ? given.call.centres_k : operand == V;
         const Sample read = read_sample(operand, exists ? channel : 0, sums),
                      sample = exists ? read : Sample{};
 #pragma unroll
@@ -60,13 +60,11 @@ template <int Dim, bool Bf16> struct Opener {
                 job.v_factors[channel + i] = __frcp_rn(sample.v_scale(i));
             }
         }
-        if (!screens())
-            return;
-        const float2 sizes = sample.sizes(operand == K && given.call.screen.smooth_k);
-        shared.sizes[operand].add(sizes);
-        const int64_t flat_head = place.batch * launch.kv_heads + place.kv_head;
-        if (operand == V && exists) // all the head's jobs store the same
-            *reinterpret_cast<float2 *>(launch.guard.v_sizes + flat_head * launch.v_dim + channel) = sizes;
+        const float2 sizes = sample.sizes(operand, operand == K && given.call.screen.smooth_k);
+        if (operand == V)
+            reinterpret_cast<float2 &>(job.v_sizes[channel]) = sizes;
+        if (screens())
+            shared.sizes[operand].add(sizes);
     }
 
     // A lane places each block.
@@ -90,18 +88,17 @@ template <int Dim, bool Bf16> struct Opener {
         block.k_step = 0;
         block.v_unit = vea_first_v_unit();
         place_in_band(launch.mask, sequence, block);
-        block.visited_tiles = block.tiles.to - block.tiles.from;
         if (const uint32_t later = jobs & jobs - 1)
             for (int box = 0; box < Own::BOXES; box++)
                 JobPlace(given, later).q_box(lane(), box).prefetch();
     }
 
-    // Gives the head's reasons.
-    __device__ uint32_t start_records() const {
+    // `keys` is as first_record takes it. Gives the head's reasons.
+    __device__ uint32_t start_records(int keys) const {
         const vea_launch &launch = given.launch;
         const vea_sequence sequence = place.sequence();
         const vea_guard_block record =
-            quantize::first_record(launch, given.call.screen, shared.sizes, sequence.rows, sequence.keys);
+            quantize::first_record(launch, given.call.screen, shared.sizes, sequence.rows, keys);
         __syncwarp();
         if (lane() < 3)
             shared.sizes[lane()] = quantize::Sizes::none();
@@ -115,12 +112,27 @@ template <int Dim, bool Bf16> struct Opener {
         return record.reasons;
     }
 
+    // Gives the keys as first_record takes them.
+    __device__ int place_and_count_keys() const {
+        const vea_floats &v = given.call.screen.v;
+        const int keys = given.launch.kv_len;
+        const uint16_t *row = static_cast<const uint16_t *>(v.data) + row_offset(v, place.batch, place.kv_head, vea_sampled_key({0, keys}, lane()));
+        wait_for_last_kernel();
+        const uint2 probed = __ldcg(reinterpret_cast<const uint2 *>(row + VEA_FIRST_PROBE));
+        place_blocks();
+        __syncwarp();
+        quantize::Sample sample;
+        sample.set_probed<Bf16>(probed);
+        return quantize::has_few_values(sample.probed, ~0u, keys) ? 0 : keys;
+    }
+
     // `warp` counts in its coder, whose first buffer in this job is `at`.
     template <bool IsV> __device__ void open(int warp, Barrier &opened, Cursor<Own::BUFFERS> at) const {
         const bool places = IsV && warp == PLACING_WARP;
         const int box = 1 - warp % 2;
+        int keys = 0;
         if (places)
-            place_blocks();
+            keys = place_and_count_keys();
         else if (box < Own::BOXES && (!IsV || warp < 2))
             sample(IsV ? quantize::V : warp < 2 ? quantize::Q : quantize::K, box);
         if (!IsV && threadIdx.x == 0)
@@ -129,8 +141,7 @@ template <int Dim, bool Bf16> struct Opener {
         sync_threads(ALL_CODERS, 128 * CODERS);
         if (!places)
             return;
-        wait_for_last_kernel();
-        const uint32_t reasons = screens() ? start_records() : 0;
+        const uint32_t reasons = screens() ? start_records(keys) : 0;
         if (lane() == 0)
             job.is_wide = redoes || reasons || vea_has_wide_qk(&given.launch);
         opened.arrive();

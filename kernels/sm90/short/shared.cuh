@@ -21,11 +21,11 @@ template <int Dim> struct Memory {
         Cursor<BUFFERS> first_buffer;
         bool is_wide;                              // its Q and K keep their 16 bits
         float2 q_scale[CONSUMERS][BLOCK_ROWS / 2]; // as in the long kernel
-        alignas(16) float k_mean[Dim], v_scale[Dim], v_factors[Dim];
+        alignas(16) float k_mean[Dim], v_scale[Dim], v_factors[Dim], v_sizes[Dim];
     };
 
     // Codes take the place of the values that they were made from, here and in `q`. Those of a row of Q or K
-    // start where it did. V's are turned, and followed by 8 channels of ones.
+    // start where it did. V's are turned, and followed by the ones and the probes.
     union {
         Subtile<TILE_KEYS, 128> k[BUFFERS][BOXES];
         Subtile<2 * Dim, TILE_KEYS> v[BUFFERS];
@@ -35,6 +35,7 @@ template <int Dim> struct Memory {
     Job jobs[JOB_SLOTS];
     Step steps[BUFFERS];                    // of a buffer with K
     VChange v_changes[BUFFERS][JOB_BLOCKS]; // of one with V
+    float4 warps_terms[CONSUMERS]; // for the guard's check
     uint32_t noisy_jobs;                    // a bit for each in which INT8 has failed some block
 
     // The coders' own.

@@ -17,7 +17,7 @@ FILE = Path(__file__).with_name("costs.json")
 COSTS: dict[str, dict[str, float]] = json.loads(FILE.read_text("utf-8"))
 MULTIPROCESSORS, TILE_KEYS = 132, 128
 ROUNDED_SIZES = "heads", "kv_heads", "queries", "keys", "seen_keys", "mask_values"
-FP32_CHANNELS, FP32_ROWS, FP32_KEYS = 16, 16, 256  # as in guard.h
+FP32_CHANNELS, FP32_ROWS = 16, 16  # as in guard.h
 
 
 class Work(NamedTuple):
@@ -50,7 +50,7 @@ class Work(NamedTuple):
 
     def is_in_fp32(self) -> bool:
         """The guard gives all of such work to its slow FP32 kernel, of which the costs know nothing."""
-        return self.v_dim < FP32_CHANNELS or (self.queries < FP32_ROWS and self.keys <= FP32_KEYS)
+        return self.v_dim < FP32_CHANNELS or self.queries < FP32_ROWS
 
 
 def _rounded(size: int) -> int:
