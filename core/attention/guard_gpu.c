@@ -13,9 +13,11 @@ vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, vo
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
     vea_launch launch = launches->qk16;
     launch.lse_offset = NULL;
+    /* After the short kernel, fewer thread blocks start sooner, and so cost the usual call less. */
+    const int32_t on_an_sm = launch.guard.found ? VEA_FULL_BLOCKS_AN_SM : 1;
     /* Clusters cannot fill every SM. An odd count, or the same block of every head would fall to the same few
      * teams. */
-    const int64_t most = VEA_FULL_BLOCKS_AN_SM * multiprocessors / (VEA_FULL_TEAM + 1) | 1,
+    const int64_t most = on_an_sm * multiprocessors / (VEA_FULL_TEAM + 1) | 1,
                   blocks = vea_guard_block_count(&launch.mask);
     const int32_t type = vea_full_type(&launches->screen);
     return vea_gpu_launch(&(vea_kernel_call){.image = &full_image,

@@ -145,6 +145,9 @@ static vea_status launch_short(const vea_staged *staged, vea_guarded_launches *l
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
     const int64_t jobs = count_jobs(launch, job_blocks),
                   most_blocks = multiprocessors * vea_pieces(jobs, SHORT_JOBS * multiprocessors);
+    /* Under a causal mask, a thread block's only job should not have all the longest blocks. */
+    const bool mixes =
+        jobs <= multiprocessors && launch->mask.right == 0 && launch->mask.left >= launch->kv_len;
     hopper_plan plan = {.jobs = (uint32_t)jobs,
                         .job_blocks = job_blocks,
                         .kv_group = vea_hopper_divisor(launch->heads / launch->kv_heads),
@@ -152,6 +155,9 @@ static vea_status launch_short(const vea_staged *staged, vea_guarded_launches *l
     const short_call call = {.screen = launches->screen,
                              .kv_heads = vea_hopper_divisor(launch->kv_heads),
                              .all_kv_heads = vea_hopper_divisor((int64_t)launch->batch * launch->kv_heads),
+                             .job_step = mixes ? 1 : job_blocks,
+                             .block_step =
+                                 mixes ? (uint32_t)vea_pieces(blocks_of_kv_head(launch), job_blocks) : 1,
                              .centres_k = options->smooth_k && launches->has_int8,
                              .k_clip = (float)options->k_clip,
                              .v_range = (float)options->v_range,

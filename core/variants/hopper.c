@@ -92,8 +92,9 @@ static void share_heads(const vea_launch *launch, hopper_plan *plan) {
     const vea_mask *mask = &launch->mask;
     const bool alone = mask->cu_seqlens_q || vea_varies_along(mask, 1);
     /* The screen treats a KV head's heads alike, but the guard's later reasons may part them. */
-    const bool parts_heads = launch->guard.needs || launch->guard.skips & VEA_SMALL_QK16_RESULT ||
-                             (launch->guard.blocks && launch->q_len >= VEA_FEW_ROWS); /* judged by the block */
+    const bool parts_heads =
+        launch->guard.needs || launch->guard.skips & VEA_SMALL_QK16_RESULT ||
+        (launch->guard.blocks && launch->q_len >= VEA_FEW_ROWS); /* judged by the block */
     plan->group_heads = alone ? 1 : launch->heads / launch->kv_heads;
     plan->pooled_rows = vea_hopper_pooled_rows(launch);
     plan->block_heads = 1;

@@ -80,6 +80,10 @@ template <int Slots> struct Cursor {
             lap ^= 1;
         }
     }
+
+    __device__ Cursor before() const {
+        return slot ? Cursor{slot - 1, lap} : Cursor{Slots - 1, lap ^ 1};
+    }
 };
 
 template <int Slots> struct Ring {

@@ -118,6 +118,7 @@ template <int Type> __device__ void attend(Shared &shared, const Block &block, b
 // The cost of redoing a block, in tiles, or 0 if it stands.
 __device__ __forceinline__ int cost_of(const vea_launch &launch, const vea_screen_job &job, int index) {
     vea_guard_block *record = &launch.guard.blocks[index];
+    wait_for_last_kernel();
     const uint32_t own = __ldcg(&record->reasons) & VEA_FULL_REASONS,
                    before = index > 0 ? __ldcg(&record[-1].reasons) & VEA_FULL_REASONS : 0;
     if (!(own | before))
@@ -143,6 +144,8 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
         const int own = first - static_cast<int>(threadIdx.x) * teams;
         const int own_cost = own >= 0 ? cost_of(launch, job, own) : 0;
         const int count = __syncthreads_count(own_cost);
+        if (!count)
+            continue;
         shared.costs[threadIdx.x] = own_cost;
         __syncthreads();
         int all_costs = 0;
@@ -166,17 +169,24 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
     }
 }
 
+// With no `found`, only the records can tell.
+__device__ __forceinline__ bool may_have_work(const vea_guard &guard) {
+    if (!guard.found)
+        return true;
+    wait_for_last_kernel();
+    return __ldcg(guard.found) & VEA_FULL_REASONS;
+}
+
 } // namespace vea::full
 
-// The launch must have no lse_offset. With no `found`, it looks at every record.
+// The launch must have no lse_offset.
 #define VEA_FULL_KERNEL(name, type) \
     extern "C" __global__ __cluster_dims__(VEA_FULL_TEAM) \
         __launch_bounds__(VEA_FULL_THREADS, VEA_FULL_BLOCKS_AN_SM) void \
         name(const __grid_constant__ vea_launch launch, const __grid_constant__ vea_screen_job job) { \
         extern __shared__ __align__(1024) char memory[]; \
         vea::let_next_kernel_start(); \
-        vea::wait_for_last_kernel(); \
-        if (!launch.guard.found || __ldcg(launch.guard.found) & VEA_FULL_REASONS) \
+        if (vea::full::may_have_work(launch.guard)) \
             vea::full::redo_flagged_blocks<type>(*reinterpret_cast<vea::full::Shared *>(memory), launch, \
                                                  job); \
     }

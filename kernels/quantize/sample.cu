@@ -35,7 +35,8 @@ __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset
         static_cast<const uint16_t *>(head.source.data) + own_offset + VEA_FIRST_PROBE));
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
-    Sample sample = Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, summed_bits);
+    Sample sample =
+        Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, summed_bits);
     sample.set_probed<Bf16>(probed);
     return sample;
 }

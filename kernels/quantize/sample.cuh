@@ -50,7 +50,8 @@ struct Sample {
 
     // For the guard.
     __device__ float2 sizes(Operand operand, bool is_centred) const {
-        return {channel_size(operand, low.x, high.x, sum.x, is_centred), channel_size(operand, low.y, high.y, sum.y, is_centred)};
+        return {channel_size(operand, low.x, high.x, sum.x, is_centred),
+                channel_size(operand, low.y, high.y, sum.y, is_centred)};
     }
 
     // Of channel i, with `one_pass`. `rows` are those in the sum.

@@ -62,10 +62,20 @@ template <typename S> __device__ KeptRow kept_row(const Block<S> &block, const v
 }
 
 // The whole consumer calls it. Gives the guard's reason against the block, or 0.
-template <typename S> __device__ uint32_t check_block(const Block<S> &block, const KeptRow &row, const float *v_sizes) {
+template <typename S>
+__device__ uint32_t check_block(const Block<S> &block, const KeptRow &row, const float *v_sizes) {
     const BlockPlace &place = block.place();
-    return BlockCheck<S::V_DIM, S::WARP_PIECES>{block.launch, place.limits, block.job().v_scale, v_sizes, block.ro, place.first_row, place.rows,
-        1 + S::CONSUMERS + block.consumer, &block.shared.out[4 * block.consumer], block.shared.warps_terms[block.consumer], fresh_thread()}
+    return BlockCheck<S::V_DIM, S::WARP_PIECES>{block.launch,
+                                                place.limits,
+                                                block.job().v_scale,
+                                                v_sizes,
+                                                block.ro,
+                                                place.first_row,
+                                                place.rows,
+                                                1 + S::CONSUMERS + block.consumer,
+                                                &block.shared.out[4 * block.consumer],
+                                                block.shared.warps_terms[block.consumer],
+                                                fresh_thread()}
         .report(row, *place.record);
 }
 

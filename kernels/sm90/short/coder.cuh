@@ -3,8 +3,8 @@
 #pragma once
 
 #include "quantize/tile_coder.cuh"
-#include "sm90/short/fetcher.cuh"
 #include "sm90/guard_probes.cuh"
+#include "sm90/short/fetcher.cuh"
 #include "sm90/short/opener.cuh"
 
 namespace vea::hopper::in_one_launch {

@@ -88,23 +88,60 @@ template <int Dim, bool Bf16> struct Consumer {
         __syncwarp();
     }
 
-    template <bool Wide> __device__ __forceinline__ void attend(const vea_launch &launch, Next own) const {
-        using S = Shape<Dim, Wide>;
-        Block<S> block{shared, launch, given.plan, number, static_cast<int>(job_at.slot), {}, 0, own.block};
-        float2 &q_scale = shared.jobs[job_at.slot].q_scale[number][fresh_thread() % 128 / 4];
-        if constexpr (Wide) {
-            if (fresh_thread() % 4 == 0)
-                q_scale = {1, 1};
-            __syncwarp();
-        } else {
-            const QQuantizer<S> queries(shared.q[number]);
-            __syncwarp();
-            queries.template code_plainly<Bf16>(shared.q[number][0], block.place().rows, launch, given.plan,
-                                                q_scale);
-            show_to_async_proxy();
-            block.sync_warps();
-        }
-        start_rows(block, q_scale);
+    __device__ void wait_for_q() {
+        shared.q_landed[number].wait(q_lap);
+        q_lap ^= 1;
+    }
+
+    template <bool Wide> __device__ Block<Shape<Dim, Wide>> block_at(Next own) const {
+        return {shared,
+                Wide ? given.call.qk16 : given.launch,
+                given.plan,
+                number,
+                static_cast<int>(job_at.slot),
+                {},
+                0,
+                own.block};
+    }
+
+    __device__ float2 &q_scale() const {
+        return shared.jobs[job_at.slot].q_scale[number][fresh_thread() % 128 / 4];
+    }
+
+    // The rows past the last are zeros, which change no scale.
+    __device__ void code_q(Next own) const {
+        const QQuantizer<Shape<Dim, false>> queries(shared.q[number]);
+        __syncwarp();
+        queries.template code_plainly<Bf16>(shared.q[number][0], BLOCK_ROWS, given.launch, given.plan,
+                                            q_scale());
+        show_to_async_proxy();
+        block_at<false>(own).sync_warps();
+    }
+
+    // Waits for the job too, and gives whether that is wide. If it `guesses`, it codes Q while the sample is
+    // taken.
+    __device__ bool ready_q(Next own, bool guesses) {
+        const auto is_wide = [&] {
+            shared.job_ring.wait_full(job_at);
+            return uniform(shared.jobs[job_at.slot].is_wide);
+        };
+        wait_for_q();
+        if (!guesses && is_wide())
+            return true;
+        code_q(own);
+        if (!guesses || !is_wide())
+            return false;
+        fetch_q(own);
+        wait_for_q();
+        return true;
+    }
+
+    template <bool Wide> __device__ __forceinline__ void attend(Next own) const {
+        auto block = block_at<Wide>(own);
+        if (Wide && fresh_thread() % 4 == 0)
+            q_scale() = {1, 1};
+        __syncwarp();
+        start_rows(block, q_scale());
         add_job_tiles(block);
         block.sync_warps();
         fetch_q(after(own));
@@ -112,25 +149,23 @@ template <int Dim, bool Bf16> struct Consumer {
             return;
         // P cannot carry a NaN of K's scales, so V's unit does.
         const auto with_k = [&](float unit) { return __fmaf_rn(block.place().k_step, 0, unit); };
-        const KeptRow row = kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
-        if (launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
+        const KeptRow row =
+            kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
+        if (block.launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
             atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
         store_block(block, row);
     }
 
     __device__ void run() {
-        in_two_passes(shared, given.plan, [&](uint32_t jobs, bool) {
+        in_two_passes(shared, given.plan, [&](uint32_t jobs, bool redoes) {
             Next own{number < given.plan.job_blocks ? jobs : 0, number};
             fetch_q(own);
 #pragma unroll 1
-            while (own.jobs) {
-                shared.job_ring.wait_full(job_at);
-                shared.q_landed[number].wait(q_lap);
-                q_lap ^= 1;
-                if (uniform(shared.jobs[job_at.slot].is_wide))
-                    attend<true>(given.call.qk16, own);
+            for (bool guesses = !redoes && !vea_has_wide_qk(&given.launch); own.jobs; guesses = false) {
+                if (ready_q(own, guesses))
+                    attend<true>(own);
                 else
-                    attend<false>(given.launch, own);
+                    attend<false>(own);
                 shared.job_ring.empty[job_at.slot].arrive();
                 if (after(own).jobs != own.jobs)
                     job_at.advance();

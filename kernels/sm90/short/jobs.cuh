@@ -22,21 +22,25 @@ struct JobPlace {
                        flat_head = job - in_head * given.call.all_kv_heads.value;
         batch = flat_head / given.call.kv_heads;
         kv_head = flat_head - batch * given.call.kv_heads.value;
-        first_block = in_head * given.plan.job_blocks;
+        first_block = in_head * given.call.job_step;
     }
 
     __device__ vea_sequence sequence() const {
         return {batch, batch, 0, given.launch.q_len, 0, given.launch.kv_len};
     }
 
+    __device__ uint32_t in_kv_head(int block) const {
+        return first_block + block * given.call.block_step;
+    }
+
     __device__ int head(int block) const {
         const hopper_divisor &group = given.plan.kv_group;
-        return (kv_head - (first_block + block) / group) * group.value + first_block + block;
+        return (kv_head - in_kv_head(block) / group) * group.value + in_kv_head(block);
     }
 
     // Negative for a block that the KV head lacks.
     __device__ int first_row(int block) const {
-        const int from_end = (first_block + block) / given.plan.kv_group;
+        const int from_end = in_kv_head(block) / given.plan.kv_group;
         return (static_cast<int>((given.launch.q_len - 1u) / BLOCK_ROWS) - from_end) * BLOCK_ROWS;
     }
 

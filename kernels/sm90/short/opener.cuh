@@ -93,15 +93,9 @@ template <int Dim, bool Bf16> struct Opener {
                 JobPlace(given, later).q_box(lane(), box).prefetch();
     }
 
-    // `keys` is as first_record takes it. Gives the head's reasons.
-    __device__ uint32_t start_records(int keys) const {
+    __device__ void start_records(const vea_guard_block &record) const {
         const vea_launch &launch = given.launch;
         const vea_sequence sequence = place.sequence();
-        const vea_guard_block record =
-            quantize::first_record(launch, given.call.screen, shared.sizes, sequence.rows, keys);
-        __syncwarp();
-        if (lane() < 3)
-            shared.sizes[lane()] = quantize::Sizes::none();
         if (BlockPlace &block = job.place.blocks[lane() % JOB_BLOCKS];
             lane() < given.plan.job_blocks && block.rows) {
             block.record =
@@ -109,14 +103,14 @@ template <int Dim, bool Bf16> struct Opener {
             *block.record = record;
             block.limits = BlockLimits::of(launch, record);
         }
-        return record.reasons;
     }
 
     // Gives the keys as first_record takes them.
     __device__ int place_and_count_keys() const {
         const vea_floats &v = given.call.screen.v;
         const int keys = given.launch.kv_len;
-        const uint16_t *row = static_cast<const uint16_t *>(v.data) + row_offset(v, place.batch, place.kv_head, vea_sampled_key({0, keys}, lane()));
+        const uint16_t *row = static_cast<const uint16_t *>(v.data) +
+                              row_offset(v, place.batch, place.kv_head, vea_sampled_key({0, keys}, lane()));
         wait_for_last_kernel();
         const uint2 probed = __ldcg(reinterpret_cast<const uint2 *>(row + VEA_FIRST_PROBE));
         place_blocks();
@@ -135,16 +129,25 @@ template <int Dim, bool Bf16> struct Opener {
             keys = place_and_count_keys();
         else if (box < Own::BOXES && (!IsV || warp < 2))
             sample(IsV ? quantize::V : warp < 2 ? quantize::Q : quantize::K, box);
-        if (!IsV && threadIdx.x == 0)
-            job.first_buffer = at;
         __syncwarp();
         sync_threads(ALL_CODERS, 128 * CODERS);
         if (!places)
             return;
-        const uint32_t reasons = screens() ? start_records(keys) : 0;
-        if (lane() == 0)
-            job.is_wide = redoes || reasons || vea_has_wide_qk(&given.launch);
+        const vea_launch &launch = given.launch;
+        const vea_guard_block record =
+            screens() ? quantize::first_record(launch, given.call.screen, shared.sizes, launch.q_len, keys)
+                      : vea_guard_block{};
+        __syncwarp();
+        if (lane() < 3)
+            shared.sizes[lane()] = quantize::Sizes::none();
+        if (lane() == 0) {
+            job.is_wide = redoes || record.reasons || vea_has_wide_qk(&launch);
+            job.first_buffer = at.before();
+        }
         opened.arrive();
+        if (screens()) // the consumers need them only after the V that this warp codes
+            start_records(record);
+        __syncwarp();
     }
 };
 

@@ -35,7 +35,7 @@ template <int Dim> struct Memory {
     Job jobs[JOB_SLOTS];
     Step steps[BUFFERS];                    // of a buffer with K
     VChange v_changes[BUFFERS][JOB_BLOCKS]; // of one with V
-    float4 warps_terms[CONSUMERS]; // for the guard's check
+    float4 warps_terms[CONSUMERS];          // for the guard's check
     uint32_t noisy_jobs;                    // a bit for each in which INT8 has failed some block
 
     // The coders' own.

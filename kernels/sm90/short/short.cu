@@ -24,20 +24,22 @@ namespace vea::hopper::in_one_launch {
 
 template <int Dim> __device__ void prepare(Memory<Dim> &shared, const hopper_plan &plan) {
     const auto init = [](auto &barriers, int arrivals) {
-        if (threadIdx.x < sizeof barriers / sizeof(Barrier))
-            barriers[threadIdx.x].init(arrivals);
-    };
-    init(shared.job_ring.full, 32), init(shared.job_ring.empty, 128 * plan.job_blocks);
-    init(shared.stage_ring.full, 128), init(shared.stage_ring.empty, 128 * plan.job_blocks);
-    init(shared.landed, 1), init(shared.q_landed, 1);
-    if (threadIdx.x < 3)
-        shared.sizes[threadIdx.x] = quantize::Sizes::none();
-    if (threadIdx.x == 0)
-        shared.noisy_jobs = 0;
-    if (threadIdx.x < 32)
+        for (Barrier &barrier : barriers)
+            barrier.init(arrivals);
         show_to_async_proxy();
-    if (threadIdx.x == 32)
+    };
+    if (threadIdx.x == 0)
+        shared.job_ring.init(32, 128 * plan.job_blocks);
+    else if (threadIdx.x == 32)
+        shared.stage_ring.init(128, 128 * plan.job_blocks);
+    else if (threadIdx.x == 64)
+        init(shared.landed, 1);
+    else if (threadIdx.x == 96)
+        init(shared.q_landed, 1);
+    else if (threadIdx.x == 128)
         prefetch_map(plan.q), prefetch_map(plan.k), prefetch_map(plan.v), prefetch_map(plan.out);
+    else if (threadIdx.x == 160)
+        shared.noisy_jobs = 0, shared.sizes[0] = shared.sizes[1] = shared.sizes[2] = quantize::Sizes::none();
     __syncthreads();
 }
 
