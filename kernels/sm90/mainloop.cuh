@@ -28,16 +28,16 @@ template <typename S> struct Turn {
 };
 
 // The softmax: from scores to P.
-template <bool Masked, typename S>
+template <bool Masked, int Keys = LANE_KEYS, typename S>
 __device__ void weigh(Block<S> &block, Scores<Score<S>> &scores, const float (&slope)[2],
                       const uint32_t (&visible)[2], Codes &p) {
     if constexpr (S::WIDE) {
         if (Masked)
             hide(scores, visible);
         // A slope of 0 would make NaN of a hidden key.
-        weigh_floats(scores, {higher(slope[0], 0x1p-149f), higher(slope[1], 0x1p-149f)}, block.rows, p);
+        weigh_floats<Keys>(scores, {higher(slope[0], 0x1p-149f), higher(slope[1], 0x1p-149f)}, block.rows, p);
     } else {
-        weigh_integers<Masked>(scores, slope, visible, block.rows, p);
+        weigh_integers<Masked, Keys>(scores, slope, visible, block.rows, p);
     }
 }
 

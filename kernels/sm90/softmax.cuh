@@ -36,11 +36,13 @@ __device__ __forceinline__ uint32_t to_codes(float a, float b, float c, float d)
     return word;
 }
 
+// Here and below, the lane's keys from `Keys` on are known to be hidden.
+template <int Keys = LANE_KEYS>
 __device__ __forceinline__ void encode(const Scores<float> &x, const float (&slope)[2],
                                        const float (&offset)[2], Codes &p) {
     const auto word = [&](int s, int j) {
         const auto code = [&](int i) { return __fmaf_rn(x[place_of(s, j + i)], slope[s], offset[s]); };
-        return to_codes(code(0), code(1), code(2), code(3));
+        return j < Keys ? to_codes(code(0), code(1), code(2), code(3)) : 0;
     };
 #pragma unroll
     for (int step = 0; step < TILE_KEYS / 32; step++)
@@ -91,7 +93,7 @@ struct Rows {
 
 // Each lane has a slope of its own, and a hidden key becomes NaN, which the minima pass over. `visible` is
 // read only if Masked.
-template <bool Masked>
+template <bool Masked, int Keys = LANE_KEYS>
 __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const float (&slope)[2],
                                                const uint32_t (&visible)[2], Rows &rows, Codes &p) {
     Scores<float> x;
@@ -105,18 +107,18 @@ __device__ __forceinline__ void weigh_integers(const Scores<int> &scores, const 
         if (Masked) {
             top[s] = x[place_of(s, 0)];
 #pragma unroll
-            for (int j = 1; j < LANE_KEYS; j++)
+            for (int j = 1; j < Keys; j++)
                 top[s] = fmaxf(top[s], x[place_of(s, j)]);
         } else {
             int best = max(score(0), score(1));
 #pragma unroll
-            for (int j = 2; j < LANE_KEYS; j += 2)
+            for (int j = 2; j < Keys; j += 2)
                 best = __vimax3_s32(best, score(j), score(j + 1));
             top[s] = __int2float_rn(best);
         }
     }
     rows.follow(top, slope, [](float a, float b) { return fminf(a, b); });
-    encode(x, slope, {Rows::of_row(rows.bias, 0), Rows::of_row(rows.bias, 1)}, p);
+    encode<Keys>(x, slope, {Rows::of_row(rows.bias, 0), Rows::of_row(rows.bias, 1)}, p);
 }
 
 __device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&visible)[2]) {
@@ -128,6 +130,7 @@ __device__ __forceinline__ void hide(Scores<float> &x, const uint32_t (&visible)
 }
 
 // A row has one slope, which is not 0. A hidden key is -inf, and a NaN spoils the row.
+template <int Keys = LANE_KEYS>
 __device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slope)[2], Rows &rows,
                                              Codes &p) {
     float top[2];
@@ -135,7 +138,7 @@ __device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slo
     for (int s = 0; s < 2; s++) {
         float even = x[place_of(s, 0)], odd = x[place_of(s, 1)];
 #pragma unroll
-        for (int j = 2; j < LANE_KEYS; j += 2) {
+        for (int j = 2; j < Keys; j += 2) {
             even = higher(even, x[place_of(s, j)]);
             odd = higher(odd, x[place_of(s, j + 1)]);
         }
@@ -155,7 +158,7 @@ __device__ __forceinline__ void weigh_floats(Scores<float> &x, const float (&slo
                 x[place_of(s, j)] = __fsub_rn(x[place_of(s, j)], is_far(fit) ? row_top : 0);
         }
     }
-    encode(x, slope, offset, p);
+    encode<Keys>(x, slope, offset, p);
 }
 
 } // namespace vea::hopper

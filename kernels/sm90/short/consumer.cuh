@@ -7,6 +7,9 @@
 
 namespace vea::hopper::in_one_launch {
 
+// Many last tiles end within so many keys: half of those on a causal diagonal, and those of 77, 197 or 577.
+constexpr int FEW_KEYS = 80;
+
 // From a tile's K to its P.
 template <typename S>
 __device__ __forceinline__ void weigh_tile(Block<S> &block, uint32_t slot, bool is_cut, Codes &p) {
@@ -14,16 +17,21 @@ __device__ __forceinline__ void weigh_tile(Block<S> &block, uint32_t slot, bool 
     Scores<Score<S>> scores;
     float slope[2];
     vea_span bands[2] = {};
-    bool is_flat = false;
+    bool is_flat = false, has_few = false;
     find_scores(block, scores, slope, slot, [&] {
         if (!is_cut)
             return;
         bands[0] = edge.band(0), bands[1] = edge.band(1);
+        has_few = __all_sync(ALL_LANES, max(bands[0].to, bands[1].to) <= FEW_KEYS);
         is_flat = !S::WIDE && __any_sync(ALL_LANES, edge.is_too_flat());
     });
     if (__builtin_expect(is_flat, false))
         return weigh<true>(block, scores, slope, {edge.visible_keys(bands[0]), edge.visible_keys(bands[1])},
                            p);
+    if (has_few) {
+        edge.hide(scores, slope, bands);
+        return weigh<false, FEW_KEYS / 4>(block, scores, slope, {}, p);
+    }
     if (is_cut)
         edge.hide(scores, slope, bands);
     weigh<false>(block, scores, slope, {}, p);
