@@ -54,6 +54,7 @@ typedef struct vea_guard {
     uint32_t needs, skips; /* reasons */
     float most_slope;      /* of a logit, in P's codes for each unit of score */
     float v_range;         /* the largest of V's codes */
+    int32_t fills_range;   /* each channel's codes do, as without one_pass */
 } vea_guard;
 
 VEA_INLINE int vea_guard_takes(const vea_guard *guard, uint32_t reasons) {
@@ -95,8 +96,8 @@ VEA_INLINE float vea_guard_sampled_limit(int32_t head_dim) {
 enum { VEA_FIRST_PROBE = 4, VEA_PROBES = 4, VEA_PROBE_PARTNER = 8 /* channels further on */ };
 
 /* The least that a result may be, as a share of its terms. */
-#define VEA_LEAST_CHANNEL 0.3F
-#define VEA_LEAST_ROW 0.29F
+#define VEA_LEAST_CHANNEL 0.27F
+#define VEA_LEAST_ROW 0.27F
 #define VEA_OWN_TERMS 1.5F      /* a row's share of its warp's terms is at most so many times its own */
 enum { VEA_ROW_CHANNELS = 32 }; /* the first, by which a row is judged */
 

@@ -46,6 +46,7 @@ vea_status vea_plan_guard(const vea_staged *first, const vea_problem *problem,
     const bool changes_qk = options->balance || options->rotate || options->smooth_q;
     guard->problem = problem;
     guard->v_range = (float)options->v_range;
+    guard->fills_range = !options->one_pass;
     guard->screen = (vea_screen_job){
         .q = vea_floats_of(&problem->q, problem->layout),
         .k = vea_floats_of(&problem->k, problem->layout),
@@ -84,8 +85,11 @@ vea_guarded_launches vea_guard_launches(const vea_guard_plan *guard, const vea_l
     vea_guard_block *blocks = guard->second.parts[VEA_PART_GUARD].data;
     launches.screen.second_counter = guard->second.parts[VEA_PART_COUNTER].data;
     vea_guard_block *end = blocks + vea_guard_block_count(&first->mask);
-    launches.int8.guard = launches.qk16.guard = (vea_guard){
-        .blocks = blocks, .found = (uint32_t *)end, .v_sizes = (float *)(end + 1), .v_range = guard->v_range};
+    launches.int8.guard = launches.qk16.guard = (vea_guard){.blocks = blocks,
+                                                            .found = (uint32_t *)end,
+                                                            .v_sizes = (float *)(end + 1),
+                                                            .v_range = guard->v_range,
+                                                            .fills_range = guard->fills_range};
     launches.int8.guard.most_slope = vea_guard_most_slope(first->head_dim, int8_top);
     launches.qk16.guard.most_slope = guard->most_wide_slope;
     vea_assign_blocks(&launches, false);

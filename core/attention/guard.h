@@ -11,6 +11,7 @@ typedef struct vea_guard_plan {
     vea_staged second;
     vea_screen_job screen;
     float most_wide_slope, v_range;
+    bool fills_range;
 } vea_guard_plan;
 
 /* Leaves `guard->second` with its parts, but no memory. `options` are those that `first` is quantized with,

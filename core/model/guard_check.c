@@ -98,7 +98,11 @@ static void find_sizes(judged_block *block, const vea_guard_block *record) {
         if (!(sampled > 0))
             continue;
         const float size = fminf(fmaxf(typical, sampled * inverse_slack), sampled * slack);
-        block->sizes[channel] = launch->v_tile_scale ? size * vea_rcp(launch->v_scale[first + channel]) : 1;
+        block->sizes[channel] = size * vea_rcp(launch->v_scale[first + channel]);
+    }
+    const float unit = launch->guard.fills_range ? vea_rcp(block->sizes[VEA_FIRST_PROBE]) : 1;
+    for (int32_t channel = 0; channel < launch->v_dim; channel++) {
+        block->sizes[channel] *= unit;
         if (channel < VEA_ROW_CHANNELS && block->sizes[channel] > 0)
             block->weights[channel] = vea_rcp(block->sizes[channel]);
     }
@@ -129,21 +133,20 @@ static float sum_of_warp(const float *values) {
     return sums[0];
 }
 
-static bool is_weak_row(const judged_block *block, int32_t i, float terms_a_root) {
+static bool is_weak_row(const judged_block *block, int32_t i, float share_of_terms) {
     const vea_launch *launch = block->q_tile->launch;
     const float *ro = block->totals->ro[block->rows.from + i];
     const int32_t channels = vea_smaller(launch->v_dim, VEA_ROW_CHANNELS);
     float sums[QUAD_LANES] = {0};
-    bool is_finite = !isnan(launch->v_scale[vea_first_channel(block->q_tile)]);
+    bool is_finite = true;
     for (int32_t channel = 0; channel < channels; channel++) {
         float *sum = &sums[channel / 2 % QUAD_LANES];
         *sum = fmaf(fabsf(ro[channel]), block->weights[channel], *sum);
     }
     for (int32_t channel = 0; channel < launch->v_dim && launch->splits > 1; channel++)
         is_finite &= isfinite(ro[channel]) != 0;
-    const float least =
-        fmaxf(fminf(VEA_OWN_TERMS * block->terms[i], block->top_root[i] * terms_a_root) * VEA_LEAST_ROW,
-              block->top_root[i] * block->underflow_floor);
+    const float least = fmaxf(fminf(VEA_OWN_TERMS * block->terms[i], share_of_terms) * VEA_LEAST_ROW,
+                              block->top_root[i] * block->underflow_floor);
     return !(is_finite &&
              ((sums[0] + sums[1]) + (sums[2] + sums[3])) * block->to_result[i] >= least * (float)channels);
 }
@@ -196,9 +199,11 @@ static bool has_small_result(judged_block *block) {
     for (int32_t warp = 0; warp < WARPS; warp++) {
         const int32_t first = warp * WARP_ROWS, end = vea_smaller(first + WARP_ROWS, rows);
         terms[warp] = sum_of_warp(&block->terms[first]);
-        const float terms_a_root = terms[warp] * vea_rcp(sum_of_warp(&block->top_root[first]));
+        const float of_roots = vea_rcp(sum_of_warp(&block->top_root[first])),
+                    of_rows = vea_rcp((float)(end - first));
         for (int32_t i = first; i < end; i++)
-            if (block->totals->d[block->rows.from + i] != 0 && is_weak_row(block, i, terms_a_root))
+            if (block->totals->d[block->rows.from + i] != 0 &&
+                is_weak_row(block, i, terms[warp] * fminf(block->top_root[i] * of_roots, of_rows)))
                 return true;
     }
     return !vea_follows_last_block(q_tile->first_row + block->rows.from, rows) &&

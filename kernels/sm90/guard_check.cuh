@@ -54,8 +54,7 @@ template <int VDim, int Pieces> struct BlockCheck {
         const float sampled = __fmul_rn(v_sizes[at], limits.inverse_size);
         const float size = fminf(fmaxf(limits.typical, __fmul_rn(sampled, rcp(limits.slack))),
                                  __fmul_rn(sampled, limits.slack));
-        const float in_codes = launch.v_tile_scale ? __fmul_rn(size, rcp(v_scale[at])) : 1;
-        return channel == at && sampled > 0 ? in_codes : 0;
+        return channel == at && sampled > 0 ? __fmul_rn(size, rcp(v_scale[at])) : 0;
     }
 
     // The channel, among those at hand, whose sum over the rows the thread gets.
@@ -63,13 +62,22 @@ template <int VDim, int Pieces> struct BlockCheck {
         return lane() / 2 % 2 * 64 + warp() * 16 + lane() % 2 * 8 + lane() / 4;
     }
 
-    // In these two, each lane brings the size of the channel with its number.
+    // The one of the first 32 whose size the lane brings to the next two. The totals' channel i of a quad's
+    // lane is then with the same lane of quad i.
+    __device__ int lanes_channel() const {
+        return lane() / 8 * 8 + lane() % 4 * 2 + lane() / 4 % 2;
+    }
+
+    __device__ static float from_quad(float own, int quad) {
+        asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x31f, 0xffffffff;" : "+f"(own) : "r"(4 * quad));
+        return own;
+    }
 
     // The root of the sum of the squares of a row's terms, as its probes give it.
     __device__ float terms_of(const KeptRow &row, float top_weight, float top_root, float lanes_size) const {
-        const int probe = VEA_FIRST_PROBE + lane() % 2 * 2;
-        const float a = __shfl_sync(ALL_LANES, lanes_size, probe),
-                    b = __shfl_sync(ALL_LANES, lanes_size, probe + 1);
+        const int first = VEA_FIRST_PROBE / 2 + lane() % 2;
+        const float a = __shfl_sync(ALL_LANES, lanes_size, first),
+                    b = __shfl_sync(ALL_LANES, lanes_size, first + 4);
         const float squares = __fmul_rn(row.evidence.squares, rcp(__fmaf_rn(b, b, __fmul_rn(a, a))));
         const float most =
             __fmul_rn(__fsub_rn(1, top_weight), __fmul_rn(launch.guard.v_range, VEA_MOST_TERMS));
@@ -84,7 +92,7 @@ template <int VDim, int Pieces> struct BlockCheck {
         float sums[2] = {};
 #pragma unroll
         for (int i = 0; i < VEA_ROW_CHANNELS / 4; i++) {
-            const float weight = __shfl_sync(ALL_LANES, lanes_weight, i / 2 * 8 + lane() % 4 * 2 + i % 2);
+            const float weight = from_quad(lanes_weight, i);
 #pragma unroll
             for (int s = 0; s < 2; s++)
                 sums[s] = __fmaf_rn(fabsf(ro[i / 2 * 4 + 2 * s + i % 2]), weight, sums[s]);
@@ -103,6 +111,11 @@ template <int VDim, int Pieces> struct BlockCheck {
         return own;
     }
 
+    // A warp's piece holds a matrix for each 8 channels, with a row for each quad.
+    __device__ uint4 *matrices(int warp) const {
+        return reinterpret_cast<uint4 *>(pieces[warp]);
+    }
+
     // Leaves each quad's sum of magnitudes in the warp's piece. An absent row may hold a NaN, which the first
     // row's saturation and the second's condition keep out.
     __device__ void show_results(int first_channel, float2 factors, bool has_second) const {
@@ -113,7 +126,7 @@ template <int VDim, int Pieces> struct BlockCheck {
         const auto word = [&](int group) { return to_bf16x2(sum(4 * group), sum(4 * group + 1)); };
 #pragma unroll
         for (int group = 0; group < min(VDim, AT_ONCE) / 8; group += 4)
-            store_matrices(pieces[warp()]->at(group / 8 * 8 + lane() % 8, 16 * (group % 8 + lane() / 8)),
+            store_matrices(matrices(warp()) + 8 * group + lane(),
                            {word(group), word(group + 1), word(group + 2), word(group + 3)});
     }
 
@@ -125,8 +138,7 @@ template <int VDim, int Pieces> struct BlockCheck {
         for (int half = 0; half < min(VDim, AT_ONCE) / 64; half++)
 #pragma unroll
             for (int first_warp = 0; first_warp < 4; first_warp += 2) {
-                const uint8_t *row = pieces[first_warp + lane() / 16]->at(8 * half + lane() % 8,
-                                                                          16 * (2 * warp() + lane() / 8 % 2));
+                const uint4 *row = matrices(first_warp + lane() / 16) + 64 * half + 16 * warp() + lane() % 16;
                 add_matrix_product<false>(sums[half], load_matrices<true>(shared_address(row)), {ONES, ONES});
             }
         return lane() / 2 % 2 ? lane() % 2 ? sums[1][2] : sums[1][0] : lane() % 2 ? sums[0][2] : sums[0][0];
@@ -134,8 +146,11 @@ template <int VDim, int Pieces> struct BlockCheck {
 
     // The reason for which the block needs more bits, or 0. All threads get the same.
     __device__ uint32_t find_reason(const KeptRow &row) const {
-        const float lanes_size = size_of(lane());
-        float own_size = size_of(own_channel());
+        float lanes_size = size_of(lanes_channel()), own_size = size_of(own_channel()), unit = 1;
+        if (launch.guard.fills_range) { // then any channel is as large as the largest
+            unit = rcp(__shfl_sync(ALL_LANES, lanes_size, VEA_FIRST_PROBE / 2));
+            lanes_size = __fmul_rn(lanes_size, unit), own_size = __fmul_rn(own_size, unit);
+        }
         const int warp_rows = min(rows - warp() * HOPPER_WARP_ROWS, HOPPER_WARP_ROWS);
         const bool counts = lane() % 2 * 8 + lane() / 4 < warp_rows && row.d != 0;
         const float reciprocal = rcp(row.d);
@@ -155,13 +170,13 @@ template <int VDim, int Pieces> struct BlockCheck {
         const float warp_terms = __shfl_sync(ALL_LANES, sum, 0), warp_roots = __shfl_sync(ALL_LANES, sum, 2);
         if (lane() == 0)
             (&warps_terms.x)[warp()] = warp_terms;
-        // One row's probes say little, so it also gets a share of its warp's terms.
-        const float pooled = fminf(__fmul_rn(VEA_OWN_TERMS, terms),
-                                   __fmul_rn(top_root, __fmul_rn(warp_terms, rcp(warp_roots))));
+        // One row's probes say little, so it gets a share of its warp's terms: an even one, or less.
+        const float share = fminf(__fmul_rn(top_root, rcp(warp_roots)), rcp(warp_rows));
+        const float pooled = fminf(__fmul_rn(VEA_OWN_TERMS, terms), __fmul_rn(warp_terms, share));
         const float least = fmaxf(__fmul_rn(pooled, VEA_LEAST_ROW), __fmul_rn(top_root, limits.underflow));
         const bool is_large = __fmul_rn(sum_over_channels(lanes_size), to_result) >=
                               __fmul_rn(least, min(launch.v_dim, VEA_ROW_CHANNELS));
-        bool is_small = counts && (!is_large || isnan(v_scale[0])); // which a survey's NaN spoils
+        bool is_small = counts && !is_large;
         const bool is_noisy = any_thread(counts && row.evidence.is_noisy);
 
         const float4 all = warps_terms;
@@ -172,7 +187,7 @@ template <int VDim, int Pieces> struct BlockCheck {
 #pragma unroll
         for (int first = 0; first < VDim; first += AT_ONCE) {
             if (first > 0) {
-                own_size = size_of(first + own_channel());
+                own_size = __fmul_rn(size_of(first + own_channel()), unit);
                 show_results(first, factors, has_second);
                 any_thread(false);
             }

@@ -110,7 +110,7 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                         return vea.attention(problem, { variant = variant, device = device, splits = splits })
                     end
                     local run, model = attend "cuda", attend "cpu"
-                    assert.is_true(model.precision.full > 0.1 and model.precision.full < 0.9, model.precision.full)
+                    assert.near(0.5, model.precision.full, 0.4)
                     bits.expect_same(run.reasons, model.reasons, tostring(problem))
                     bits.expect_same(run.out, model.out, tostring(problem))
                 end

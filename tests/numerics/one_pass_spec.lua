@@ -31,7 +31,8 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                 for _, layer in ipairs(vea.load_problems("experiments/data/" .. name .. ".safetensors")) do
                     local exact = layer.problem:exact().out
                     for one_pass, total in pairs(totals) do
-                        local out = attend(layer.problem, { one_pass = one_pass }).out
+                        -- The guard would give the two different rows in FP32.
+                        local out = attend(layer.problem, { one_pass = one_pass, guard = false }).out
                         for head = 0, layer.problem.sizes.heads - 1 do
                             total = total + vea.compare(out:select(1, head), exact:select(1, head)).rel_l1
                         end

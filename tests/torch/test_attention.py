@@ -225,7 +225,7 @@ def test_each_out_dtype_rounds_the_same_f32_result(variant):
 
 
 def test_splits_change_the_bits_and_not_the_result():
-    tensors = random_qkv((1, 4, 3, 32), (1, 1, 900, 32))
+    tensors = random_qkv((1, 4, 48, 32), (1, 1, 900, 32))
     whole, parts = (attention(*tensors, enable_gqa=True, out_dtype="f32", splits=n) for n in (1, 3))
     assert 0 < rel_l1(parts, whole) < 0.05
     assert same_bits(attention(*tensors, enable_gqa=True, out_dtype="f32"), whole)

@@ -123,9 +123,10 @@ def test_flash_refuses_the_dropout_of_flash_attention_2():
 
 
 def test_flash_with_one_split_gives_bits_that_do_not_depend_on_the_batch():
-    q, k, v = random_qkv((1, 1, 1, 64), (1, 4096, 1, 64))
+    q, k, v = random_qkv((1, 48, 1, 64), (1, 4096, 1, 64))
     one, automatic = (
-        attention(*(x.transpose(1, 2) for x in (q, k, v)), splits=splits) for splits in (1, "auto")
+        attention(*(x.transpose(1, 2) for x in (q, k, v)), splits=splits).transpose(1, 2)
+        for splits in (1, "auto")
     )
     assert not same_bits(one, automatic)
     assert same_bits(flash_attn_func(q, k, v, num_splits=1), one)
