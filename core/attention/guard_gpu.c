@@ -1,5 +1,6 @@
 #include "attention/guard_gpu.h"
 
+#include "cpu/tasks.h"
 #include "fail.h"
 #include "guard/full_shape.h"
 #include "quantize/gpu_sample.h"
@@ -8,17 +9,22 @@
 VEA_EMBEDDED_IMAGE(full);
 VEA_EMBEDDED_IMAGE(merged);
 
+/* An odd count, or the same block of every head would fall to the same few teams. Where it follows the short
+ * kernel it mostly only reads the records, and the fewer thread blocks do that, the sooner they start. */
+static int64_t count_teams(int64_t blocks, int32_t multiprocessors, bool follows_short) {
+    /* Clusters cannot fill every SM. */
+    const int64_t most = VEA_FULL_BLOCKS_AN_SM * multiprocessors / (VEA_FULL_TEAM + 1),
+                  reading = vea_pieces(blocks, VEA_FULL_THREADS), least = 2 * most / 5;
+    return (!follows_short || reading > most ? most : reading > least ? reading : least) | 1;
+}
+
 vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
     vea_launch launch = launches->qk16;
     launch.lse_offset = NULL;
-    /* After the short kernel, fewer thread blocks start sooner, and so cost the usual call less. */
-    const int32_t on_an_sm = launch.guard.found ? VEA_FULL_BLOCKS_AN_SM : 1;
-    /* Clusters cannot fill every SM. An odd count, or the same block of every head would fall to the same few
-     * teams. */
-    const int64_t most = on_an_sm * multiprocessors / (VEA_FULL_TEAM + 1) | 1,
-                  blocks = vea_guard_block_count(&launch.mask);
+    const int64_t blocks = vea_guard_block_count(&launch.mask);
+    const int64_t teams = count_teams(blocks, multiprocessors, !launch.guard.found);
     const int32_t type = vea_full_type(&launches->screen);
     return vea_gpu_launch(&(vea_kernel_call){.image = &full_image,
                                              .entry = type == VEA_FLOATS_BF16  ? "vea_full_bf16"
@@ -26,7 +32,7 @@ vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, vo
                                                                                : "vea_full_f32",
                                              .gpu = gpu,
                                              .stream = stream,
-                                             .grid = {VEA_FULL_TEAM * (blocks < most ? blocks : most)},
+                                             .grid = {VEA_FULL_TEAM * (blocks < teams ? blocks : teams)},
                                              .block = {VEA_FULL_THREADS},
                                              .shared_bytes = VEA_FULL_SHARED_BYTES,
                                              .starts_early = true,

@@ -76,8 +76,8 @@ static double mean_tiles(const vea_launch *launch) {
 static const struct times {
     double start, first_job_tile, job, job_tile, block, block_tile;
     double chain_start, chain_tile, chain_block, chain_block_tile, chain_kv_tile;
-} times_by_size[] = {{8.9, 0.8, 2.8, 0.17, 0.62, 0.36, 14.4, 0.13, 1.13, 0.24, 1.95},
-                     {10.3, 0.97, 3.7, 0.44, 1.23, 0.56, 14.8, 0.26, 1.5, 0.35, 3.54}};
+} times_by_size[] = {{7.6, 0.82, 3.1, 0.32, 0.88, 0.3, 14.8, 0.26, 1.39, 0.23, 1.35},
+                     {8.5, 1.15, 3.8, 0.79, 1.58, 0.46, 15.5, 0.35, 1.74, 0.32, 3.8}};
 
 /* Or 0 if the chain of kernels is faster. */
 static int32_t fastest_job_blocks(const vea_launch *launch, int32_t multiprocessors) {
@@ -155,9 +155,8 @@ static vea_status launch_short(const vea_staged *staged, vea_guarded_launches *l
     const short_call call = {.screen = launches->screen,
                              .kv_heads = vea_hopper_divisor(launch->kv_heads),
                              .all_kv_heads = vea_hopper_divisor((int64_t)launch->batch * launch->kv_heads),
-                             .job_step = mixes ? 1 : job_blocks,
-                             .block_step =
-                                 mixes ? (uint32_t)vea_pieces(blocks_of_kv_head(launch), job_blocks) : 1,
+                             .mixed_jobs =
+                                 mixes ? (uint32_t)vea_pieces(blocks_of_kv_head(launch), job_blocks) : 0,
                              .centres_k = options->smooth_k && launches->has_int8,
                              .k_clip = (float)options->k_clip,
                              .v_range = (float)options->v_range,

@@ -14,7 +14,9 @@ template <int Dim, bool Bf16, bool IsV> struct Coder {
     using Job = typename Own::Job;
     using Tiles = quantize::TileCoder<Bf16, Dim / RUN>;
 
-    static constexpr int FETCHING_WARP = IsV ? 3 : 0; // which has least to do while a job opens
+    static constexpr int FETCHING_WARP = IsV         ? 3
+                                         : Dim == 64 ? 2
+                                                     : 0; // which has least to do while a job opens
 
     Own &shared;
     const Arguments &given;

@@ -7,7 +7,8 @@
 
 namespace vea::hopper::in_one_launch {
 
-// Many last tiles end within so many keys: half of those on a causal diagonal, and those of 77, 197 or 577.
+// Many last tiles end within so many keys, as with 77, 197 or 577 in all. At size 64 a softmax of their own
+// is worth its room in the instruction cache.
 constexpr int FEW_KEYS = 80;
 
 // From a tile's K to its P.
@@ -22,7 +23,7 @@ __device__ __forceinline__ void weigh_tile(Block<S> &block, uint32_t slot, bool 
         if (!is_cut)
             return;
         bands[0] = edge.band(0), bands[1] = edge.band(1);
-        has_few = __all_sync(ALL_LANES, max(bands[0].to, bands[1].to) <= FEW_KEYS);
+        has_few = S::DIM == 64 && __all_sync(ALL_LANES, max(bands[0].to, bands[1].to) <= FEW_KEYS);
         is_flat = !S::WIDE && __any_sync(ALL_LANES, edge.is_too_flat());
     });
     if (__builtin_expect(is_flat, false))
@@ -96,60 +97,31 @@ template <int Dim, bool Bf16> struct Consumer {
         __syncwarp();
     }
 
-    __device__ void wait_for_q() {
-        shared.q_landed[number].wait(q_lap);
-        q_lap ^= 1;
+    // In a block's last warps there may be none.
+    __device__ static bool has_rows(const BlockPlace &place) {
+        return uniform(place.rows > static_cast<int>(fresh_thread() / 32 % 4 * WARP_ROWS));
     }
 
-    template <bool Wide> __device__ Block<Shape<Dim, Wide>> block_at(Next own) const {
-        return {shared,
-                Wide ? given.call.qk16 : given.launch,
-                given.plan,
-                number,
-                static_cast<int>(job_at.slot),
-                {},
-                0,
-                own.block};
+    // The rows past the last are zeros, which are their own codes and change no scale.
+    template <typename S> __device__ void ready_q(Block<S> &block) const {
+        float2 &q_scale = shared.jobs[job_at.slot].q_scale[number][fresh_thread() % 128 / 4];
+        if (!S::WIDE && has_rows(block.place())) {
+            const QQuantizer<Shape<Dim, false>> queries(shared.q[number]);
+            __syncwarp();
+            queries.template code_plainly<Bf16>(shared.q[number][0], BLOCK_ROWS, given.launch, given.plan,
+                                                q_scale);
+            show_to_async_proxy();
+        } else if (fresh_thread() % 4 == 0) {
+            q_scale = {1, 1};
+        }
+        S::WIDE ? __syncwarp() : block.sync_warps();
+        start_rows(block, q_scale);
     }
 
-    __device__ float2 &q_scale() const {
-        return shared.jobs[job_at.slot].q_scale[number][fresh_thread() % 128 / 4];
-    }
-
-    // The rows past the last are zeros, which change no scale.
-    __device__ void code_q(Next own) const {
-        const QQuantizer<Shape<Dim, false>> queries(shared.q[number]);
-        __syncwarp();
-        queries.template code_plainly<Bf16>(shared.q[number][0], BLOCK_ROWS, given.launch, given.plan,
-                                            q_scale());
-        show_to_async_proxy();
-        block_at<false>(own).sync_warps();
-    }
-
-    // Waits for the job too, and gives whether that is wide. If it `guesses`, it codes Q while the sample is
-    // taken.
-    __device__ bool ready_q(Next own, bool guesses) {
-        const auto is_wide = [&] {
-            shared.job_ring.wait_full(job_at);
-            return uniform(shared.jobs[job_at.slot].is_wide);
-        };
-        wait_for_q();
-        if (!guesses && is_wide())
-            return true;
-        code_q(own);
-        if (!guesses || !is_wide())
-            return false;
-        fetch_q(own);
-        wait_for_q();
-        return true;
-    }
-
-    template <bool Wide> __device__ __forceinline__ void attend(Next own) const {
-        auto block = block_at<Wide>(own);
-        if (Wide && fresh_thread() % 4 == 0)
-            q_scale() = {1, 1};
-        __syncwarp();
-        start_rows(block, q_scale());
+    template <bool Wide> __device__ __forceinline__ void attend(const vea_launch &launch, Next own) const {
+        Block<Shape<Dim, Wide>> block{shared, launch, given.plan, number, static_cast<int>(job_at.slot),
+                                      {},     0,      own.block};
+        ready_q(block);
         add_job_tiles(block);
         block.sync_warps();
         fetch_q(after(own));
@@ -159,21 +131,25 @@ template <int Dim, bool Bf16> struct Consumer {
         const auto with_k = [&](float unit) { return __fmaf_rn(block.place().k_step, 0, unit); };
         const KeptRow row =
             kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
-        if (block.launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
+        if (launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
             atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
-        store_block(block, row);
+        if (has_rows(block.place()))
+            store_block(block, row);
     }
 
     __device__ void run() {
-        in_two_passes(shared, given.plan, [&](uint32_t jobs, bool redoes) {
+        in_two_passes(shared, given.plan, [&](uint32_t jobs, bool) {
             Next own{number < given.plan.job_blocks ? jobs : 0, number};
             fetch_q(own);
 #pragma unroll 1
-            for (bool guesses = !redoes && !vea_has_wide_qk(&given.launch); own.jobs; guesses = false) {
-                if (ready_q(own, guesses))
-                    attend<true>(own);
+            while (own.jobs) {
+                shared.job_ring.wait_full(job_at);
+                shared.q_landed[number].wait(q_lap);
+                q_lap ^= 1;
+                if (uniform(shared.jobs[job_at.slot].is_wide))
+                    attend<true>(given.call.qk16, own);
                 else
-                    attend<false>(own);
+                    attend<false>(given.launch, own);
                 shared.job_ring.empty[job_at.slot].arrive();
                 if (after(own).jobs != own.jobs)
                     job_at.advance();

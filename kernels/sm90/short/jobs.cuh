@@ -15,14 +15,14 @@ __device__ __forceinline__ uint32_t job_of_round(uint32_t round) {
 struct JobPlace {
     const Arguments &given;
     int batch, kv_head;
-    uint32_t first_block; // among its KV head's
+    uint32_t number; // among its KV head's
 
     __device__ JobPlace(const Arguments &given, uint32_t jobs) : given(given) {
-        const uint32_t job = job_of_round(__ffs(jobs) - 1), in_head = job / given.call.all_kv_heads,
-                       flat_head = job - in_head * given.call.all_kv_heads.value;
+        const uint32_t job = job_of_round(__ffs(jobs) - 1);
+        number = job / given.call.all_kv_heads;
+        const uint32_t flat_head = job - number * given.call.all_kv_heads.value;
         batch = flat_head / given.call.kv_heads;
         kv_head = flat_head - batch * given.call.kv_heads.value;
-        first_block = in_head * given.call.job_step;
     }
 
     __device__ vea_sequence sequence() const {
@@ -30,7 +30,9 @@ struct JobPlace {
     }
 
     __device__ uint32_t in_kv_head(int block) const {
-        return first_block + block * given.call.block_step;
+        const uint32_t mixed = given.call.mixed_jobs;
+        return mixed ? block * mixed + (block % 2 ? mixed - 1 - number : number)
+                     : number * given.plan.job_blocks + block;
     }
 
     __device__ int head(int block) const {

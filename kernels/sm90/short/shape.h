@@ -22,7 +22,7 @@ enum {
 typedef struct short_call {
     vea_screen_job screen;
     hopper_divisor kv_heads, all_kv_heads; /* the second counts through the batch */
-    uint32_t job_step, block_step;         /* among a KV head's blocks: from job to job, and within one */
+    uint32_t mixed_jobs; /* a KV head's jobs, if its blocks are dealt to them back and forth; or 0 */
     int32_t centres_k;
     float k_clip, v_range;
     vea_launch qk16; /* for what the guard takes from INT8; or the first argument again, if that is 16-bit */
