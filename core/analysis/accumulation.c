@@ -92,7 +92,7 @@ static vea_range tiles_in_reach(const vea_head *head, vea_range rows) {
         const vea_head_mask mask = {.mask = &head->mask, .sequence = block.sequence};
         const vea_span tiles = vea_tiles_of(vea_keys_in_reach(&mask, block.rows), head->geometry.tile_keys);
         if (tiles.from < tiles.to)
-            all = (vea_range){vea_smaller(all.from, tiles.from), all.to > tiles.to ? all.to : tiles.to};
+            all = (vea_range){vea_min(all.from, tiles.from), all.to > tiles.to ? all.to : tiles.to};
     }
     return all;
 }
@@ -124,7 +124,7 @@ static vea_status measure(const vea_head *head, void *context) {
     const int64_t row_bytes = (head->sizes.kv_len / tile_keys + 1) * (tile_keys + 4 * (shape[1] + 5));
     const int32_t step = (int32_t)(CAPTURE_BYTES / row_bytes / VEA_SUBTILE_ROWS + 1) * VEA_SUBTILE_ROWS;
     for (int32_t from = rows.from; from < rows.to;) {
-        const int32_t to = from + vea_smaller(step, rows.to - from);
+        const int32_t to = from + vea_min(step, rows.to - from);
         VEA_TRY(measure_rows(head, (vea_range){from, to}, error));
         from = to;
     }

@@ -109,7 +109,7 @@ void vea_iterator_load_queries(vea_iterator *iterator, vea_source q_source, vea_
 static vea_tile_kind mask_subtile(vea_iterator *iterator, int32_t index) {
     vea_iterator_subtile *subtile = &iterator->subtiles[index];
     const int32_t first = iterator->span.from + index * VEA_SUBTILE_ROWS;
-    const vea_span rows = {first, vea_smaller(first + VEA_SUBTILE_ROWS, iterator->span.to)};
+    const vea_span rows = {first, vea_min(first + VEA_SUBTILE_ROWS, iterator->span.to)};
     const vea_span keys = {iterator->first_key, iterator->first_key + iterator->keys};
     const vea_tile_kind kind =
         vea_mask_tile(&iterator->mask, rows, keys, &(vea_bias_tile){subtile->biases[0], 1, VEA_SUBTILE_ROWS});
@@ -127,7 +127,7 @@ bool vea_iterator_enter_tile(vea_iterator *iterator, int32_t tile) {
     if (tile < iterator->tiles.from || tile >= iterator->tiles.to || vea_interrupt_requested())
         return false;
     iterator->first_key = tile * iterator->tile_keys;
-    iterator->keys = vea_smaller(iterator->tile_keys, iterator->reach.to - iterator->first_key);
+    iterator->keys = vea_min(iterator->tile_keys, iterator->reach.to - iterator->first_key);
     bool is_seen = false;
     for (int32_t i = 0; i < iterator->subtile_count; i++)
         is_seen |= mask_subtile(iterator, i) != VEA_TILE_SKIPPED;

@@ -29,7 +29,7 @@ static void convert_row(const shared_job *job, const vea_head_mask *mask, int32_
     const vea_sequence *sequence = &mask->sequence;
     const int32_t tile = job->first_tile + index, at = sequence->first_row + row;
     const int32_t first_key = tile * head->geometry.tile_keys;
-    const int32_t keys = vea_smaller(head->geometry.tile_keys, sequence->keys - first_key);
+    const int32_t keys = vea_min(head->geometry.tile_keys, sequence->keys - first_key);
     vea_mask_row(mask, row, (vea_span){first_key, first_key + keys}, biases);
     const bool is_raw = !is_dequantized(head, sequence, row, tile);
     const double q_scale = vea_head_row_scale(head, sequence, VEA_OPERAND_Q, row);

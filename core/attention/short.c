@@ -111,7 +111,7 @@ vea_status vea_choose_short(const vea_staged *staged, const vea_problem *problem
         return VEA_OK;
     VEA_TRY(vea_gpu_traits(staged->device.index, &architecture, &multiprocessors));
     *job_blocks =
-        asked < 0 ? fastest_job_blocks(launch, multiprocessors) : vea_smaller(asked, most_job_blocks(launch));
+        asked < 0 ? fastest_job_blocks(launch, multiprocessors) : vea_min(asked, most_job_blocks(launch));
     return VEA_OK;
 }
 

@@ -2,6 +2,7 @@
 #ifndef VEA_CPU_TASKS_H
 #define VEA_CPU_TASKS_H
 
+#include "min_max.h"
 #include "vea.h"
 
 /* `scratch` is the thread's own, aligned to 64 bytes, and holds what its last task left there. A long task
@@ -14,10 +15,6 @@ vea_status vea_run_tasks(vea_task *task, const void *context, int64_t count, siz
 
 static inline int64_t vea_pieces(int64_t count, int64_t piece) {
     return (count + piece - 1) / piece;
-}
-
-static inline int32_t vea_smaller(int32_t a, int32_t b) {
-    return a < b ? a : b;
 }
 
 #endif

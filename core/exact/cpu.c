@@ -84,7 +84,7 @@ static vea_span start_block(const exact_job *job, int64_t index, double *scratch
     block->biases = block->scores + TILE_KEYS;
     for (int32_t first = place.rows.from; first < place.rows.to; first += VEA_SUBTILE_ROWS)
         start_subtile(job, block, block->subtile_count++,
-                      (vea_span){first, vea_smaller(first + VEA_SUBTILE_ROWS, place.rows.to)});
+                      (vea_span){first, vea_min(first + VEA_SUBTILE_ROWS, place.rows.to)});
     return place.rows;
 }
 
@@ -147,8 +147,7 @@ static void add_seen_values(const exact_job *job, const row_block *block, row_su
 }
 
 static void attend_to_tile(const exact_job *job, row_block *block, row_subtile *subtile, int32_t first_key) {
-    const int32_t keys =
-        vea_smaller(TILE_KEYS, vea_keys_in_reach(&block->head, subtile->rows).to - first_key);
+    const int32_t keys = vea_min(TILE_KEYS, vea_keys_in_reach(&block->head, subtile->rows).to - first_key);
     const vea_span tile = {first_key, first_key + keys};
     const vea_span lanes = {subtile->rows.from, subtile->rows.from + VEA_SUBTILE_ROWS};
     const vea_tile_kind kind =
@@ -221,7 +220,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
     for (int32_t first = keys.from / TILE_KEYS * TILE_KEYS; first < keys.to && !vea_interrupt_requested();
          first += TILE_KEYS) {
         for (int32_t i = 0; i < block.subtile_count; i++) {
-            for (int32_t key = i; key < vea_smaller(TILE_KEYS, keys.to - first - TILE_KEYS);
+            for (int32_t key = i; key < vea_min(TILE_KEYS, keys.to - first - TILE_KEYS);
                  key += block.subtile_count)
                 prefetch_key(job, &block, first + TILE_KEYS + key);
             attend_to_tile(job, &block, &block.subtiles[i], first);

@@ -12,7 +12,7 @@ static int64_t offset_of(const vea_head_mask *head, const int64_t stride[4], int
 }
 
 vea_span vea_keys_in_reach(const vea_head_mask *head, vea_span rows) {
-    const int32_t end = vea_smaller(rows.to, head->sequence.rows);
+    const int32_t end = vea_min(rows.to, head->sequence.rows);
     return rows.from < end ? vea_band(head->mask, &head->sequence, rows.from, end - 1) : (vea_span){0, 0};
 }
 
@@ -36,7 +36,7 @@ static void read_tensors(const vea_head_mask *head, int32_t row, int32_t first, 
     }
     for (int32_t i = 0; mask->block_mask.data && i < count;) {
         const int32_t block = (first + i) / mask->block_keys;
-        const int32_t end = vea_smaller(count, i + mask->block_keys - (first + i) % mask->block_keys);
+        const int32_t end = vea_min(count, i + mask->block_keys - (first + i) % mask->block_keys);
         const bool shown =
             mask->block_mask.data[offset_of(head, mask->block_mask.stride, row / mask->block_rows, block)];
         for (; i < end; i++)
@@ -57,9 +57,9 @@ void vea_mask_row(const vea_head_mask *head, int32_t row, vea_span keys, double 
 
 static vea_tile_kind kind_in_band(const vea_head_mask *head, vea_span rows, vea_span keys) {
     const vea_span any = vea_keys_in_reach(head, rows);
-    if (vea_smaller(any.to, keys.to) <= (any.from > keys.from ? any.from : keys.from))
+    if (vea_min(any.to, keys.to) <= (any.from > keys.from ? any.from : keys.from))
         return VEA_TILE_SKIPPED;
-    const int32_t end = vea_smaller(rows.to, head->sequence.rows);
+    const int32_t end = vea_min(rows.to, head->sequence.rows);
     const vea_span first = vea_keys_in_reach(head, (vea_span){rows.from, rows.from + 1});
     const vea_span last = vea_keys_in_reach(head, (vea_span){end - 1, end});
     return last.from <= keys.from && first.to >= keys.to ? VEA_TILE_FULL : VEA_TILE_PARTIAL;
@@ -68,9 +68,9 @@ static vea_tile_kind kind_in_band(const vea_head_mask *head, vea_span rows, vea_
 static vea_tile_kind kind_in_tensors(const vea_head_mask *head, vea_span rows, vea_span keys) {
     double run[RUN];
     bool any_visible = false, hides = false, biased = false;
-    for (int32_t row = rows.from; row < vea_smaller(rows.to, head->sequence.rows); row++) {
+    for (int32_t row = rows.from; row < vea_min(rows.to, head->sequence.rows); row++) {
         for (int32_t first = keys.from; first < keys.to; first += RUN) {
-            const int32_t count = vea_smaller(RUN, keys.to - first);
+            const int32_t count = vea_min(RUN, keys.to - first);
             vea_mask_row(head, row, (vea_span){first, first + count}, run);
             for (int32_t i = 0; i < count; i++) {
                 any_visible |= run[i] != -INFINITY;
@@ -95,7 +95,7 @@ vea_tile_kind vea_mask_tile(const vea_head_mask *head, vea_span rows, vea_span k
     double run[RUN];
     for (int32_t row = rows.from; biases && kind >= VEA_TILE_PARTIAL && row < rows.to; row++) {
         for (int32_t first = keys.from; first < keys.to; first += RUN) {
-            const int32_t count = vea_smaller(RUN, keys.to - first);
+            const int32_t count = vea_min(RUN, keys.to - first);
             double *target = biases->data + (row - rows.from) * biases->row_stride +
                              (first - keys.from) * biases->key_stride;
             vea_mask_row(head, row, (vea_span){first, first + count}, run);
@@ -141,7 +141,7 @@ void vea_find_live_keys(const vea_mask *mask, const vea_sequence *sequence, int3
     }
     const int32_t group = mask->heads / mask->kv_heads, heads = vea_varies_along(mask, 1) ? group : 1;
     for (int32_t first = from; first < to; first += RUN) {
-        const vea_span run = {first, vea_smaller(first + RUN, to)};
+        const vea_span run = {first, vea_min(first + RUN, to)};
         for (int32_t head = 0, unmarked = run.to - run.from; head < heads && unmarked > 0; head++)
             unmarked = mark_run(&(vea_head_mask){mask, *sequence, kv_head * group + head, false}, run,
                                 unmarked, live + (first - keys.from));

@@ -191,7 +191,7 @@ static void broadcast_strides(const vea_tensor *tensor, int64_t stride[4]) {
 }
 
 static int32_t side_of(const vea_pattern *pattern, int32_t side, int32_t no_limit) {
-    return pattern->windowed && side >= 0 ? vea_smaller(side, no_limit) : no_limit;
+    return pattern->windowed && side >= 0 ? vea_min(side, no_limit) : no_limit;
 }
 
 vea_mask vea_mask_of(const vea_pattern *pattern, const vea_sizes *sizes) {

@@ -156,7 +156,7 @@ static double count_row(const vea_head_mask *head, int32_t row) {
     double biases[RUN];
     int64_t seen = 0;
     for (int32_t first = band.from; first < band.to; first += RUN) {
-        const int32_t count = vea_smaller(RUN, band.to - first);
+        const int32_t count = vea_min(RUN, band.to - first);
         vea_mask_row(head, row, (vea_span){first, first + count}, biases);
         for (int32_t i = 0; i < count; i++)
             seen += biases[i] != -INFINITY;

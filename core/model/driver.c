@@ -88,7 +88,7 @@ static bool place_q_tile(const model_job *job, int64_t index, thread_scratch *sc
     q_tile->rows = scratch->wanted.to;
     if (checks_blocks(job)) /* each row has a say in its block's precision */
         q_tile->rows =
-            vea_smaller(scratch->block_count * q_tile->block_rows, place.sequence.rows - q_tile->first_row);
+            vea_min(scratch->block_count * q_tile->block_rows, place.sequence.rows - q_tile->first_row);
     q_tile->is_new = true;
     bool any_taken = false;
     for (int32_t i = 0; i < scratch->block_count; i++) {
@@ -153,7 +153,7 @@ static void fetch_scales(vea_q_tile *q_tile) {
     const vea_sequence *sequence = &q_tile->head.sequence;
     const int32_t first_key = q_tile->key_tile * q_tile->tile_keys;
     const int64_t first = flat_head(q_tile) * launch->kv_len + sequence->first_key + first_key;
-    q_tile->real_keys = vea_smaller(sequence->keys - first_key, q_tile->tile_keys);
+    q_tile->real_keys = vea_min(sequence->keys - first_key, q_tile->tile_keys);
     for (int32_t key = 0; key < q_tile->tile_keys; key++) {
         const bool exists = key < q_tile->real_keys;
         q_tile->k_scale[key] = exists ? vea_k_scale_of(launch, &q_tile->head, first_key + key) : 0;
@@ -173,7 +173,7 @@ static void fetch_scales(vea_q_tile *q_tile) {
 /* The block's rows that this launch computes, counted from the Q tile's first. */
 static vea_span computed_rows(const vea_q_tile *q_tile, const q_block *block) {
     const int32_t first = block->rows.from - q_tile->first_row;
-    return (vea_span){first, block->is_taken ? vea_smaller(first + q_tile->block_rows, q_tile->rows) : first};
+    return (vea_span){first, block->is_taken ? vea_min(first + q_tile->block_rows, q_tile->rows) : first};
 }
 
 static void add_tile(const model_job *job, thread_scratch *scratch, int32_t tile) {
@@ -247,7 +247,7 @@ static void run_q_tile(const void *context, int64_t index, void *memory) {
                                        : reach;
         start_part(job->arithmetic, q_tile);
         for (int32_t tile = own.from > reach.from ? own.from : reach.from;
-             tile < vea_smaller(own.to, reach.to) && !vea_interrupt_requested(); tile++)
+             tile < vea_min(own.to, reach.to) && !vea_interrupt_requested(); tile++)
             add_tile(job, scratch, tile);
         for (int32_t i = 0; i < scratch->block_count; i++)
             end_part(job, scratch, &scratch->blocks[i], part);

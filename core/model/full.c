@@ -60,7 +60,7 @@ VEA_ALWAYS_INLINE float weigh(vea_q_tile *q_tile, int32_t row, vea_line *weights
 
 VEA_ALWAYS_INLINE void step_blocks(vea_q_tile *q_tile, vea_workspace *workspace) {
     for (int32_t first = 0; first < q_tile->rows; first += BLOCK_ROWS) {
-        const vea_span rows = {first, vea_smaller(first + BLOCK_ROWS, q_tile->rows)};
+        const vea_span rows = {first, vea_min(first + BLOCK_ROWS, q_tile->rows)};
         if (vea_q_tile_kind(q_tile, first) == VEA_TILE_SKIPPED)
             continue;
         vea_line weight;

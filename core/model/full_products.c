@@ -119,7 +119,7 @@ VEA_ALWAYS_INLINE void multiply_across(float *sums, int64_t pitch, const operand
     for (int32_t line = 0; line < each.lines; line++)
         memset(sums + line * pitch, 0, lanes * sizeof(float));
     for (int32_t first = 0; first < all_terms; first += STEP) {
-        const int32_t terms = vea_smaller(all_terms - first, STEP);
+        const int32_t terms = vea_min(all_terms - first, STEP);
         vea_left_part a[MOST_PARTS];
         bool a_counts[MOST_PARTS] = {0};
         for (int32_t term = 0; term < STEP; term++) {
@@ -168,7 +168,7 @@ static void multiply(vea_line *sums, int32_t first_row, operand rows, operand co
         float turned[LANES][ROWS];
         operand some = columns;
         some.values += first * columns.stride;
-        some.lines = vea_smaller(columns.lines - first, ROWS);
+        some.lines = vea_min(columns.lines - first, ROWS);
         multiply_lines(turned[0], ROWS, some, rows, terms, false);
         for (int32_t column = 0; column < some.lines; column++)
             for (int32_t row = 0; row < rows.lines; row++)

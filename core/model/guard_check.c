@@ -136,7 +136,7 @@ static float sum_of_warp(const float *values) {
 static bool is_weak_row(const judged_block *block, int32_t i, float share_of_terms) {
     const vea_launch *launch = block->q_tile->launch;
     const float *ro = block->totals->ro[block->rows.from + i];
-    const int32_t channels = vea_smaller(launch->v_dim, VEA_ROW_CHANNELS);
+    const int32_t channels = vea_min(launch->v_dim, VEA_ROW_CHANNELS);
     float sums[QUAD_LANES] = {0};
     bool is_finite = true;
     for (int32_t channel = 0; channel < channels; channel++) {
@@ -197,7 +197,7 @@ static bool has_small_result(judged_block *block) {
     const int32_t rows = block->rows.to - block->rows.from;
     float terms[WARPS];
     for (int32_t warp = 0; warp < WARPS; warp++) {
-        const int32_t first = warp * WARP_ROWS, end = vea_smaller(first + WARP_ROWS, rows);
+        const int32_t first = warp * WARP_ROWS, end = vea_min(first + WARP_ROWS, rows);
         terms[warp] = sum_of_warp(&block->terms[first]);
         const float of_roots = vea_rcp(sum_of_warp(&block->top_root[first])),
                     of_rows = vea_rcp((float)(end - first));

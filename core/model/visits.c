@@ -62,7 +62,7 @@ static float largest_faint_bias(const vea_head_mask *head) {
         for (int32_t first = 0; first < keys; first += RUN) {
             const int64_t offset = head->sequence.batch * bias->stride[0] + head->head * bias->stride[1] +
                                    row * bias->stride[2] + first * bias->stride[3];
-            const int32_t count = vea_smaller(RUN, keys - first);
+            const int32_t count = vea_min(RUN, keys - first);
             vea_load_f32(dtype, (const char *)bias->data + offset * vea_dtype_size(dtype), bias->stride[3],
                          count, run);
             for (int32_t i = 0; i < count; i++)
@@ -114,7 +114,7 @@ static bool is_firm(const vea_head_mask *head, int32_t row) {
     double run[RUN];
     bool has_visible_key = false;
     for (int32_t first = keys.from; first < keys.to; first += RUN) {
-        const int32_t count = vea_smaller(RUN, keys.to - first);
+        const int32_t count = vea_min(RUN, keys.to - first);
         vea_mask_row(head, row, (vea_span){first, first + count}, run);
         for (int32_t i = 0; i < count; i++) {
             if (run[i] >= VEA_FIRM_BIAS)

@@ -67,7 +67,7 @@ static void run_piece(const quantize_pass *pass, int64_t index) {
         vea_whole_head(pass->quantizer, pass->operand, sequence, (int32_t)(flat_head % heads_of(pass)));
     piece.index = index;
     piece.from = (number - vea_first_piece(mask, sequence, piece.first, size)) * size;
-    piece.to = vea_smaller(piece.from + size, piece.length);
+    piece.to = vea_min(piece.from + size, piece.length);
     if (!mask->cu_seqlens_q || (piece.from >= 0 && piece.from < piece.to))
         pass->work(&piece);
 }

@@ -37,7 +37,7 @@ vea_status vea_sample_on_gpu(const vea_launch *launch, const vea_screen_job *scr
     /* Heads share a block, so that the quantizer finds SMs to start on meanwhile. */
     const int64_t heads = (int64_t)launch->mask.sequences * launch->kv_heads;
     const int32_t in_block =
-        vea_smaller((int32_t)vea_pieces(heads, multiprocessors * 2 / 3), VEA_SAMPLE_THREADS / (3 * threads));
+        vea_min((int32_t)vea_pieces(heads, multiprocessors * 2 / 3), VEA_SAMPLE_THREADS / (3 * threads));
     return vea_gpu_launch(&(vea_kernel_call){.image = &sample_image,
                                              .entry = entry_for(launch, tensors),
                                              .gpu = gpu,

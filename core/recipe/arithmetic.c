@@ -33,7 +33,7 @@ static vea_status take_roundings(const vea_table *recipe, vea_codebooks *books, 
 
 static vea_status take_steps(const vea_field *accumulate, vea_arithmetic *arithmetic) {
     const int32_t tile_keys = arithmetic->tile_keys;
-    arithmetic->step = accumulate ? vea_smaller(DEFAULT_STEP, tile_keys) : tile_keys;
+    arithmetic->step = accumulate ? vea_min(DEFAULT_STEP, tile_keys) : tile_keys;
     arithmetic->flush = tile_keys;
     if (!accumulate || accumulate->kind != VEA_FIELD_TABLE)
         return VEA_OK;

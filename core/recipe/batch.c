@@ -332,7 +332,7 @@ static vea_status run_batches(vea_recipe_batch *batch, int32_t capacity, vea_bat
              kv++) {
             units[batch->kv_heads] = (kv_head){sequence, kv};
             lay_out(batch, &units[batch->kv_heads++], 0, &need);
-            tasks += batch->group * vea_pieces(vea_smaller(sequence.rows, wanted->rows), ROWS_PER_TASK);
+            tasks += batch->group * vea_pieces(vea_min(sequence.rows, wanted->rows), ROWS_PER_TASK);
             const bool is_full =
                 on_cpu ? need.used >= CPU_BYTES && tasks >= (int64_t)TASKS_PER_THREAD * vea_cpu_threads()
                        : need.used >= GPU_BYTES;

@@ -46,7 +46,7 @@ static vea_slab carve_slab(vea_carver *carver, const vea_plane *plane) {
 static void carve_block(row_block *block, vea_carver *carver) {
     const vea_recipe_head *head = block->head;
     const vea_arithmetic *arithmetic = &block->pass->job.arithmetic;
-    const int32_t keys = vea_smaller(arithmetic->tile_keys, head->sequence.keys);
+    const int32_t keys = vea_min(arithmetic->tile_keys, head->sequence.keys);
     /* An accumulator that is empty after each tile can serve all the subtiles, and stays in the cache. */
     const bool is_shared = arithmetic->flush && arithmetic->tile_keys % arithmetic->flush == 0;
     for (vea_recipe_subtile *subtile = block->subtiles; subtile < block->subtiles + block->subtile_count;
@@ -87,7 +87,7 @@ static void start_subtile(row_block *block, int32_t index, int32_t first_row) {
     const vea_recipe_head *head = block->head;
     vea_recipe_subtile *subtile = &block->subtiles[index];
     subtile->rows = block->q.rows =
-        (vea_span){first_row, vea_smaller(first_row + VEA_SUBTILE_ROWS, head->q.rows)};
+        (vea_span){first_row, vea_min(first_row + VEA_SUBTILE_ROWS, head->q.rows)};
     memset(subtile->q, 0, head->q.columns * sizeof *subtile->q);
     memset(subtile->total, 0, head->v.columns * sizeof *subtile->total);
     subtile->flush_period = VEA_FLUSHED;
@@ -241,8 +241,7 @@ static void visit_tile(row_block *block, int32_t index) {
     const vea_recipe_job *job = &block->pass->job;
     const vea_recipe_head *head = block->head;
     const int32_t first_key = index * job->arithmetic.tile_keys;
-    const vea_span keys = {first_key,
-                           vea_smaller(first_key + job->arithmetic.tile_keys, head->sequence.keys)};
+    const vea_span keys = {first_key, vea_min(first_key + job->arithmetic.tile_keys, head->sequence.keys)};
     bool is_loaded = false;
     for (int32_t i = 0; i < block->subtile_count; i++) {
         const vea_span rows = block->subtiles[i].rows;
@@ -294,7 +293,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
     const int64_t first = all.from / VEA_SUBTILE_ROWS * VEA_SUBTILE_ROWS + number * pass->block_rows;
     if (first >= all.to || all.from == all.to)
         return;
-    const vea_span rows = {(int32_t)first, vea_smaller((int32_t)first + pass->block_rows, all.to)};
+    const vea_span rows = {(int32_t)first, vea_min((int32_t)first + pass->block_rows, all.to)};
     row_block block = {.pass = pass, .head = head};
     block.subtile_count = (int32_t)vea_pieces(rows.to - rows.from, VEA_SUBTILE_ROWS);
     carve_block(&block, &(vea_carver){.memory = scratch});
@@ -306,7 +305,7 @@ static void run_block(const void *context, int64_t index, void *scratch) {
         visit_tile(&block, tile);
     for (int32_t i = 0; pass->job.pass == VEA_ATTENDS && i < block.subtile_count; i++) {
         const vea_span own = block.subtiles[i].rows;
-        for (int32_t row = vea_clamp(own.from, all.from, all.to); row < vea_smaller(own.to, all.to); row++)
+        for (int32_t row = vea_clamp(own.from, all.from, all.to); row < vea_min(own.to, all.to); row++)
             finish_row(&block, &block.subtiles[i], row);
     }
 }
@@ -330,7 +329,7 @@ static vea_status run_pass(cpu_pass *pass, int32_t head_count) {
     pass->blocks_per_head = vea_pieces(most_rows, pass->block_rows);
 
     const int32_t subtiles =
-        (int32_t)vea_pieces(vea_smaller(pass->block_rows, (int32_t)most_rows), VEA_SUBTILE_ROWS);
+        (int32_t)vea_pieces(vea_min(pass->block_rows, (int32_t)most_rows), VEA_SUBTILE_ROWS);
     size_t scratch_bytes = 0;
     for (const vea_recipe_head *head = heads; head < heads + head_count; head++) {
         vea_carver carver = {0};

@@ -51,7 +51,7 @@ static text shown(const vea_field *field) {
         return words;
     }
     append(&words, "[");
-    for (int32_t i = 0; i < vea_smaller(field->count, MOST_SHOWN_ITEMS); i++) {
+    for (int32_t i = 0; i < vea_min(field->count, MOST_SHOWN_ITEMS); i++) {
         append(&words, "%s", i ? ", " : "");
         append_item(&words, &field->items[i]);
     }
@@ -69,7 +69,7 @@ static int32_t edit_distance(const char *typed, const char *name) {
         for (int32_t j = 1; j <= length; j++) {
             const int32_t replaced = diagonal + (typed[i] != name[j - 1]);
             diagonal = row[j];
-            row[j] = vea_smaller(replaced, vea_smaller(row[j], row[j - 1]) + 1);
+            row[j] = vea_min(replaced, vea_min(row[j], row[j - 1]) + 1);
         }
     }
     return row[length];

@@ -121,7 +121,7 @@ static vea_status round_slab(const plane_list *list, int32_t slab) {
 static vea_status attend(int32_t gpu, const vea_recipe_job *job, const vea_recipe_batch *batch) {
     const int32_t warp_bytes =
         VEA_RECIPE_WARP_ROWS * vea_scores_pitch(job->arithmetic.tile_keys) * (int32_t)sizeof(double);
-    const int32_t warps = vea_smaller(SHARED_BYTES / warp_bytes, VEA_RECIPE_MOST_WARPS);
+    const int32_t warps = vea_min(SHARED_BYTES / warp_bytes, VEA_RECIPE_MOST_WARPS);
     const vea_arithmetic *arithmetic = &job->arithmetic;
     const bool for_caches =
         arithmetic->exact.is_on || arithmetic->skip_rows || vea_rounds_by_block(&arithmetic->p);

@@ -155,7 +155,7 @@ VEA_ALWAYS_INLINE void measure_row(const double *values, int32_t columns, int32_
         return;
     }
     for (int32_t first = 0; first < columns; first += width, largest++)
-        *largest = largest_of(values + first, vea_smaller(width, columns - first), *largest);
+        *largest = largest_of(values + first, vea_min(width, columns - first), *largest);
 }
 
 VEA_ALWAYS_INLINE void measure_body(const vea_slab *slab, const vea_blocks *blocks, double *table) {
@@ -190,13 +190,13 @@ VEA_ALWAYS_INLINE void find_row_scales(const vea_plane *plane, const vea_rounder
     of_blocks = width == 1 ? scales : of_blocks;
     for (int32_t first = 0; first < count; first += in_outer) {
         const double scale = outer ? vea_outer_scale(rounder, *outer++) : 1;
-        for (int32_t block = first; block < vea_smaller(first + in_outer, count); block++)
+        for (int32_t block = first; block < vea_min(first + in_outer, count); block++)
             of_blocks[block] = scale;
     }
     vea_find_scales(rounder, largest, count, of_blocks);
     for (int32_t block = 0, first = 0; width > 1 && block < count; block++, first += width) {
         const double scale = of_blocks[block];
-        for (int32_t column = first; column < vea_smaller(first + width, columns); column++)
+        for (int32_t column = first; column < vea_min(first + width, columns); column++)
             scales[column] = scale;
     }
 }

@@ -130,7 +130,7 @@ VEA_ALWAYS_INLINE void measure_rows(const vea_recipe_tile *tile, vea_span keys, 
 /* The keys of the block that starts at `from`. */
 VEA_ALWAYS_INLINE vea_span block_from(const vea_recipe_tile *tile, const vea_blocks *blocks, int32_t from) {
     const int32_t width = vea_block_width(blocks, tile->job->arithmetic.tile_keys);
-    return (vea_span){from, vea_smaller(from + width, tile->keys)};
+    return (vea_span){from, vea_min(from + width, tile->keys)};
 }
 
 static void survey(const vea_recipe_tile *tile, const vea_blocks *blocks, double *table) {
@@ -161,7 +161,7 @@ VEA_ALWAYS_INLINE void find_largest(const vea_recipe_tile *tile, const vea_block
     }
     const double of_head = vea_weight(arithmetic, arithmetic->terms, 0);
     for (int32_t lane = 0; lane < VEA_SUBTILE_ROWS; lane++) {
-        const int32_t row = vea_smaller(rows.from + lane, rows.to - 1);
+        const int32_t row = vea_min(rows.from + lane, rows.to - 1);
         largest[lane] =
             table ? table[vea_p_block(arithmetic, tile->head, blocks, row, tile->index, keys.from)] : of_head;
     }
@@ -311,7 +311,7 @@ VEA_ALWAYS_INLINE void add_values_body(vea_recipe_tile *tile, const double *valu
     }
     const double *owed = tile->rescale; /* to the total, which is best touched only once */
     for (int32_t from = 0, to; from < tile->keys; from = to) {
-        to = vea_smaller(vea_step_end(arithmetic, tile->first_key + from) - tile->first_key, tile->keys);
+        to = vea_min(vea_step_end(arithmetic, tile->first_key + from) - tile->first_key, tile->keys);
         const double *keep = subtile->flush_period == VEA_FLUSHED ? NULL : from == 0 ? tile->rescale : ones;
         accumulate(tile, keep, tile->scores, values, (vea_span){from, to});
         if (tile->exact_scores) /* a row's exact keys are its last, so the sum keeps the keys' order */

@@ -127,7 +127,7 @@ static void cut_last_jobs(const vea_launch *launch, int32_t multiprocessors, hop
     const int32_t rest = (int32_t)(plan->jobs % multiprocessors);
     const bool cuts =
         rest && are_alike && plan->jobs / multiprocessors < MOST_WAVES && !needs_full_jobs(launch);
-    const int32_t shares = cuts ? vea_smaller(multiprocessors / rest, plan->job_blocks) : 1;
+    const int32_t shares = cuts ? vea_min(multiprocessors / rest, plan->job_blocks) : 1;
     plan->whole_jobs = plan->jobs - (shares > 1 ? rest : 0);
     plan->cut_jobs = vea_hopper_divisor(rest ? rest : 1);
     plan->first_cut_blocks = plan->job_blocks + 1 - shares;
@@ -215,7 +215,7 @@ static vea_status launch_persistent(vea_kernel_call *call, const vea_geometry *g
     cut_last_jobs(launch, multiprocessors, &plan);
     VEA_TRY(map_tensors(call->gpu, launch, &plan));
     vea_kernel_call planned = *call;
-    planned.grid[0] = vea_smaller((int32_t)plan.jobs, multiprocessors);
+    planned.grid[0] = vea_min((int32_t)plan.jobs, multiprocessors);
     plan.dealt_jobs = launch->progress.overlaps ? 0 : (uint32_t)planned.grid[0];
     planned.arguments[1] = &plan;
     planned.entry = entry_for(call, launch, &plan);

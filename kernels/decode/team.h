@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "min_max.h"
+
 #ifdef __CUDACC__
 #define VEA_TEAM __device__ __forceinline__
 #define VEA_EACH(i, count) for (int32_t i = threadIdx.x; i < (count); i += blockDim.x)
@@ -26,14 +28,6 @@ static inline int32_t vea_fetch_add(int32_t *counter, int32_t amount) {
 
 /* One thread of the team does the statement that follows. */
 #define VEA_ONCE VEA_EACH(once, 1)
-
-VEA_TEAM int32_t vea_min(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
-
-VEA_TEAM int32_t vea_max(int32_t a, int32_t b) {
-    return a > b ? a : b;
-}
 
 VEA_TEAM int32_t vea_ceil_div(int32_t count, int32_t piece) {
     return (count + piece - 1) / piece;

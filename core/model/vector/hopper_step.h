@@ -81,7 +81,7 @@ VECTOR_TARGET void VECTOR_NAME(vea_hopper_step)(vea_q_tile *q_tile, vea_workspac
         if (vea_q_tile_kind(q_tile, row) == VEA_TILE_SKIPPED)
             continue;
         if (vea_hopper_weighs_floats(q_tile, row))
-            vea_hopper_weigh_floats(q_tile, workspace, row, vea_smaller(row + PAIR_ROWS, q_tile->rows));
+            vea_hopper_weigh_floats(q_tile, workspace, row, vea_min(row + PAIR_ROWS, q_tile->rows));
         else
             hopper_weigh_integers(q_tile, workspace, row);
     }
