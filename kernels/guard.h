@@ -44,6 +44,7 @@ enum { VEA_FEW_VALUES = 22, VEA_VALUE_SHIFT = 20, VEA_VALUE_MIXER = 0x2545f491 }
 typedef struct __attribute__((aligned(16))) vea_guard_block {
     uint32_t reasons;
     float least_v, most_v; /* the smallest of the head's `v_sizes` that is not 0, and the largest */
+    int32_t live_keys;
 } vea_guard_block;
 
 /* One launch's part in a guarded call. */
@@ -103,6 +104,11 @@ enum { VEA_ROW_CHANNELS = 32 }; /* the first, by which a row is judged */
 
 /* The terms count as at most so much of V's range, times the weight of all keys but the heaviest. */
 #define VEA_MOST_TERMS 0.25F
+
+/* No weights give smaller terms than even ones: V's size over the root of the count of keys. The probes can
+ * miss those by chance, so the terms count as at least 1.25 times that. A sum of 32 magnitudes is 25.5 such
+ * sizes. */
+#define VEA_EVEN_TERMS (1.25F / 25.5F)
 
 /* Underflow is in proportion to V's range and the root of a row's top weight. It makes the terms count as at
  * least the first of these, and a row must reach the second. */

@@ -76,6 +76,7 @@ typedef struct judged_block {
     float sizes[VEA_MAX_CHANNELS];   /* of each channel's codes, where the largest channel's is about 1 */
     float weights[VEA_ROW_CHANNELS]; /* their reciprocals; both are 0 if the sample shows no size */
     float underflow_floor;           /* of a row, over the root of its top weight */
+    float even_terms;                /* the least terms, as values of V */
 
     /* All are 0 for a row that is absent or sees no key. */
     float to_result[VEA_GUARD_ROWS], terms[VEA_GUARD_ROWS], top_root[VEA_GUARD_ROWS];
@@ -106,6 +107,8 @@ static void find_sizes(judged_block *block, const vea_guard_block *record) {
         if (channel < VEA_ROW_CHANNELS && block->sizes[channel] > 0)
             block->weights[channel] = vea_rcp(block->sizes[channel]);
     }
+    if (!launch->guard.fills_range)
+        block->even_terms = (record->most_v * VEA_EVEN_TERMS) * vea_rcp(rough_root((float)record->live_keys));
     block->underflow_floor = fmaxf(launch->guard.v_range * VEA_UNDERFLOW_ROW, spread * VEA_UNDERFLOW_CODE);
 }
 
@@ -117,10 +120,11 @@ static void find_terms(judged_block *block, const vea_row_evidence *evidence, in
     const float *sizes = &block->sizes[VEA_FIRST_PROBE + probe_of(row)];
     const float measured =
         rough_root(evidence->squares * vea_rcp(fmaf(sizes[1], sizes[1], sizes[0] * sizes[0]))) * reciprocal;
+    const float even = (1 - top_weight) * (block->even_terms * vea_rcp(evidence->v_unit));
     const int32_t i = row - block->rows.from;
     block->to_result[i] = reciprocal * (block->totals->v_unit[row] * vea_rcp(evidence->v_unit));
     block->top_root[i] = rough_root(top_weight);
-    block->terms[i] = fmaxf(fminf(measured, (1 - top_weight) * (v_range * VEA_MOST_TERMS)),
+    block->terms[i] = fmaxf(fminf(fmaxf(measured, even), (1 - top_weight) * (v_range * VEA_MOST_TERMS)),
                             block->top_root[i] * (v_range * VEA_UNDERFLOW_TERMS));
 }
 

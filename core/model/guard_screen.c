@@ -142,7 +142,7 @@ static void screen_head(const void *context, int64_t index, void *scratch) {
     const channel_sizes of_v = sample_channels(&head, &job->floats->v, job->limits->smooth_v, true,
                                                job->launch->guard.v_sizes + index * job->launch->v_dim);
     const vea_guard_block block = {screen(job, &head, group), of_v.largest > 0 ? of_v.smallest : 0,
-                                   of_v.largest};
+                                   of_v.largest, head.live_count};
     for (int32_t row = 0; row < head.sequence.rows; row += VEA_GUARD_ROWS)
         for (int32_t member = first_head; member < first_head + group; member++)
             job->launch->guard.blocks[vea_guard_index(mask, &head.sequence, member, row)] = block;

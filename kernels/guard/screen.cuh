@@ -78,7 +78,7 @@ __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const v
 __device__ __forceinline__ vea_guard_block first_record(const vea_launch &launch, const vea_screen_job &job,
                                                         const Sizes (&sizes)[3], int rows, int keys) {
     return {judge_head(launch, job, sizes, rows, keys),
-            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top()};
+            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top(), keys};
 }
 
 // The threads that hold a head's V call it. Gives the head's reasons.

@@ -79,9 +79,10 @@ template <int VDim, int Pieces> struct BlockCheck {
         const float a = __shfl_sync(ALL_LANES, lanes_size, first),
                     b = __shfl_sync(ALL_LANES, lanes_size, first + 4);
         const float squares = __fmul_rn(row.evidence.squares, rcp(__fmaf_rn(b, b, __fmul_rn(a, a))));
-        const float most =
-            __fmul_rn(__fsub_rn(1, top_weight), __fmul_rn(launch.guard.v_range, VEA_MOST_TERMS));
-        return fmaxf(fminf(__fmul_rn(rough_root(squares), rcp(row.d)), most),
+        const float rest = __fsub_rn(1, top_weight),
+                    most = __fmul_rn(rest, __fmul_rn(launch.guard.v_range, VEA_MOST_TERMS));
+        const float even = __fmul_rn(rest, __fmul_rn(limits.even_terms, rcp(row.evidence.v_unit)));
+        return fmaxf(fminf(fmaxf(__fmul_rn(rough_root(squares), rcp(row.d)), even), most),
                      __fmul_rn(top_root, __fmul_rn(launch.guard.v_range, VEA_UNDERFLOW_TERMS)));
     }
 
@@ -147,10 +148,6 @@ template <int VDim, int Pieces> struct BlockCheck {
     // The reason for which the block needs more bits, or 0. All threads get the same.
     __device__ uint32_t find_reason(const KeptRow &row) const {
         float lanes_size = size_of(lanes_channel()), own_size = size_of(own_channel()), unit = 1;
-        if (launch.guard.fills_range) { // then any channel is as large as the largest
-            unit = rcp(__shfl_sync(ALL_LANES, lanes_size, VEA_FIRST_PROBE / 2));
-            lanes_size = __fmul_rn(lanes_size, unit), own_size = __fmul_rn(own_size, unit);
-        }
         const int warp_rows = min(rows - warp() * HOPPER_WARP_ROWS, HOPPER_WARP_ROWS);
         const bool counts = lane() % 2 * 8 + lane() / 4 < warp_rows && row.d != 0;
         const float reciprocal = rcp(row.d);
@@ -161,6 +158,10 @@ template <int VDim, int Pieces> struct BlockCheck {
         const bool has_second = 8 + lane() / 4 < warp_rows;
         wait_for_stored_boxes();
         show_results(0, factors, has_second);
+        if (launch.guard.fills_range) { // then any channel is as large as the largest
+            unit = rcp(__shfl_sync(ALL_LANES, lanes_size, VEA_FIRST_PROBE / 2));
+            lanes_size = __fmul_rn(lanes_size, unit), own_size = __fmul_rn(own_size, unit);
+        }
 
         const float top_weight =
             __fmul_rn(__fmul_rn(448, ex2(__fsub_rn(row.evidence.top_m, row.m))), reciprocal);

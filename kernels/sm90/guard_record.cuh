@@ -35,12 +35,16 @@ struct BlockLimits {
     float inverse_size;   // of V's largest channel in the sample
     float typical, slack; // a channel's share of that moves toward the first, by at most the second
     float underflow;      // the least result of a row, over the root of its top weight
+    float even_terms;     // the least terms, as values of V
 
     __device__ static BlockLimits of(const vea_launch &launch, const vea_guard_block &record) {
         const float spread = __fmul_rn(record.most_v, rcp(record.least_v));
         return {
             rcp(record.most_v), rcp(rough_root(spread)), spread < VEA_CHANCE_RATIO ? VEA_CHANCE_SLACK : 1,
-            fmaxf(__fmul_rn(launch.guard.v_range, VEA_UNDERFLOW_ROW), __fmul_rn(spread, VEA_UNDERFLOW_CODE))};
+            fmaxf(__fmul_rn(launch.guard.v_range, VEA_UNDERFLOW_ROW), __fmul_rn(spread, VEA_UNDERFLOW_CODE)),
+            launch.guard.fills_range
+                ? 0
+                : __fmul_rn(__fmul_rn(record.most_v, VEA_EVEN_TERMS), rcp(rough_root(record.live_keys)))};
     }
 };
 

@@ -121,7 +121,7 @@ __device__ void add_run_ahead(Block<S> &block, Cursor<S::STAGES> &at, int &step,
     for (; step < end - 1; step++) {
         find_weights();
         const int slot = at.slot;
-        const float3 kept = kept_shares(block, slot);
+        const float2 kept = kept_shares(block, slot);
         block.stamp(slot, PV_STAMP);
         at.advance();
         block.shared.stage_ring.wait_full(at);

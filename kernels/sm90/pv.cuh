@@ -15,15 +15,15 @@ __device__ void start_piece(const Block<S> &block, float (&pv)[Count], const Cod
     wgmma_commit();
 }
 
-// What the totals of the thread's two rows are multiplied by, and then its own `d`.
-template <typename S> __device__ float3 kept_shares(const Block<S> &block, int slot) {
-    const float own = __fmul_rn(block.rows.rescale, block.shared.v_changes[slot][block.in_job].factor);
-    return {Rows::of_row(own, 0), Rows::of_row(own, 1),
-            block.rows.has_probes ? __fmul_rn(own, own) : block.rows.rescale};
+// What the totals of the thread's two rows are multiplied by.
+template <typename S> __device__ float2 kept_shares(const Block<S> &block, int slot) {
+    const float change = block.shared.v_changes[slot][block.in_job].factor;
+    return {__fmul_rn(Rows::of_row(block.rows.rescale, 0), change),
+            __fmul_rn(Rows::of_row(block.rows.rescale, 1), change)};
 }
 
 template <int Count, typename S>
-__device__ void add_piece(Block<S> &block, const float (&pv)[Count], float3 kept, int slot,
+__device__ void add_piece(Block<S> &block, const float (&pv)[Count], float2 kept, int slot,
                           int first_channel) {
 #pragma unroll
     for (int i = 0; i < PIECE / 2; i++)
@@ -32,7 +32,9 @@ __device__ void add_piece(Block<S> &block, const float (&pv)[Count], float3 kept
     if constexpr (Count > PIECE / 2) {
         Rows &rows = block.rows;
         const float a = rows.own(pv[Count - 4], pv[Count - 2]), b = rows.own(pv[Count - 3], pv[Count - 1]);
-        rows.d = __fmaf_rn(rows.d, kept.z, rows.has_probes ? __fmaf_rn(b, b, __fmul_rn(a, a)) : a);
+        const float own = rows.own(kept.x, kept.y);
+        rows.d = __fmaf_rn(rows.d, rows.has_probes ? __fmul_rn(own, own) : rows.rescale,
+                           rows.has_probes ? __fmaf_rn(b, b, __fmul_rn(a, a)) : a);
     }
     if constexpr (S::CAPTURES)
         record_piece(block, pv, first_channel, slot);
@@ -44,7 +46,7 @@ template <bool Overlaps, typename Work, typename S>
 __device__ void add_values(Block<S> &block, const Codes &p, int slot, Work meanwhile) {
     constexpr int LAST = S::V_DIM - PIECE, OVERLAPPED = Overlaps && LAST > 0 ? LAST - PIECE : LAST;
     block.stamp(slot, PV_STAMP);
-    const float3 kept = kept_shares(block, slot);
+    const float2 kept = kept_shares(block, slot);
     float pv[PIECE / 2], last[PIECE / 2 + 4];
     // The condition holds unless V is narrow. As a branch it keeps ptxas from starting more pieces at
     // once.

@@ -52,7 +52,8 @@ __device__ __forceinline__ void encode(const Scores<float> &x, const float (&slo
 // The running state of a quad's two rows. A key's code is score * slope + bias. To save registers, the even
 // lanes keep the first row's and the odd lanes the second's.
 struct Rows {
-    const bool is_second = fresh_thread() % 2, has_probes = fresh_thread() & 2;
+    const uint32_t thread = fresh_thread(); // one register for both of the next
+    const bool is_second = thread % 2, has_probes = thread & 2;
     float bias = NO_KEY_YET, lowest_bias = NO_KEY_YET;
     float d; // in the lanes that have probes in place of ones, the sum of the squares of their products
     float rescale;

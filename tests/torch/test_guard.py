@@ -173,7 +173,12 @@ def within_bounds(errors):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("change", "masks", "count"),
-    [(scale_a_few, MASKS, 360), (make_rows_alike, MASKS, 180), (share_weights, ALL_MASKS, 260)],
+    [
+        (scale_a_few, MASKS, 360),
+        (make_rows_alike, MASKS, 180),
+        (make_rows_alike, ALL_MASKS, 260),
+        (share_weights, ALL_MASKS, 260),
+    ],
 )
 def test_seeded_problems_are_within_the_bounds(change, masks, count, device):
     found = {seed: errors_where_pytorch_holds(*draw(seed, change, masks), device) for seed in range(count)}

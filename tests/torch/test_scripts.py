@@ -48,7 +48,7 @@ def folder(tmp_path):
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(["a small text"], vocab_size=256, show_progress=False)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(tmp_path)
-    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1)
+    config = transformers.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=2, initializer_range=0.14)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     return tmp_path
 
