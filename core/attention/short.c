@@ -74,10 +74,10 @@ static double mean_tiles(const vea_launch *launch) {
 
 /* Microseconds on an H200, fitted to random shapes. Only their differences matter. */
 static const struct times {
-    double start, first_job_tile, job, job_tile, block, block_tile;
+    double start, first_job_tile, job, job_tile, block, block_tile, all_sms;
     double chain_start, chain_tile, chain_block, chain_block_tile, chain_kv_tile;
-} times_by_size[] = {{7.6, 0.82, 3.1, 0.32, 0.88, 0.3, 14.8, 0.26, 1.39, 0.23, 1.35},
-                     {8.5, 1.15, 3.8, 0.79, 1.58, 0.46, 15.5, 0.35, 1.74, 0.32, 3.8}};
+} times_by_size[] = {{6.9, 0.7, 2.6, 0.31, 0.82, 0.34, 2.6, 14.9, 0.22, 1.25, 0.25, 1.5},
+                     {7.5, 1.02, 3.6, 0.4, 1.4, 0.56, 2.9, 15.6, 0.37, 1.7, 0.3, 3.85}};
 
 /* Or 0 if the chain of kernels is faster. */
 static int32_t fastest_job_blocks(const vea_launch *launch, int32_t multiprocessors) {
@@ -95,7 +95,8 @@ static int32_t fastest_job_blocks(const vea_launch *launch, int32_t multiprocess
         const double time = each->start + each->first_job_tile * tiles +
                             (jobs - 1) * (each->job + each->job_tile * (count == blocks ? tiles : seen)) +
                             each->block * fmax(own_blocks - SHORT_CONSUMERS(launch->padded_dim), 0) +
-                            each->block_tile * own_blocks * seen;
+                            each->block_tile * own_blocks * seen +
+                            each->all_sms * fmin((double)count_jobs(launch, count) / multiprocessors, 1);
         best = time < least ? count : best;
         least = fmin(time, least);
     }

@@ -84,13 +84,25 @@ template <int Dim, bool Bf16, bool IsV> struct Coder {
                 vea_follow_v_unit(&job.place.blocks[lane()].v_unit, scale);
     }
 
+    // Each thread stands in for one of each such block's. It does so last, since they may be all the blocks.
+    __device__ void release_for_ended_blocks(const Job &job, int tile) const {
+        const bool has_ended = tile >= job.place.blocks[lane() % JOB_BLOCKS].tiles.to;
+        if (const int ended = __popc(__ballot_sync(ALL_LANES, has_ended & (lane() < given.plan.job_blocks))))
+            asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(
+                             shared_address(&shared.stage_ring.empty[at.slot])),
+                         "r"(ended)
+                         : "memory");
+    }
+
     __device__ void code_job(Fetcher<Dim, IsV> &fetcher, uint32_t jobs, bool redoes) {
         Job &job = shared.jobs[job_at.slot];
-        if (warp == FETCHING_WARP) // at first, more would hold up the sample
-            fetcher.get_ahead(jobs & 1 ? 1 : Own::BUFFERS);
+        if (warp == FETCHING_WARP) // at first, more would hold up the sample, and V can wait for it
+            fetcher.get_ahead(jobs & 1 ? !IsV : Own::BUFFERS);
         shared.job_ring.wait_empty(job_at);
         Opener<Dim, Bf16>{shared, job, given, jobs, redoes}.template open<IsV>(
             warp, shared.job_ring.full[job_at.slot], at);
+        if (IsV && warp == FETCHING_WARP)
+            fetcher.get_ahead(1);
         shared.job_ring.wait_full(job_at);
         const int end = uniform(job.place.tiles.to);
 #pragma unroll 1
@@ -109,6 +121,7 @@ template <int Dim, bool Bf16, bool IsV> struct Coder {
             __syncwarp();
             show_to_async_proxy();
             shared.stage_ring.full[at.slot].arrive();
+            release_for_ended_blocks(job, tile);
         }
         job_at.advance();
     }

@@ -38,16 +38,15 @@ __device__ __forceinline__ void weigh_tile(Block<S> &block, uint32_t slot, bool 
     weigh<false>(block, scores, slope, {}, p);
 }
 
-// Every block of a job releases each of its buffers, whether it visits that tile or not.
+// A block releases the buffers of the tiles before its own too. For those after, the coders do.
 template <typename S> __device__ __forceinline__ void add_job_tiles(Block<S> &block) {
     auto &ring = block.shared.stage_ring;
     const BlockPlace &place = block.place();
     Cursor<S::K_SLOTS> at = block.job().first_buffer;
     at = {static_cast<uint32_t>(uniform(at.slot)), static_cast<uint32_t>(uniform(at.lap))};
 #pragma unroll 1
-    for (int tile = uniform(block.job().place.tiles.from); tile < uniform(block.job().place.tiles.to);
-         tile++) {
-        if (uniform(tile < place.tiles.from || tile >= place.tiles.to)) {
+    for (int tile = uniform(block.job().place.tiles.from); tile < uniform(place.tiles.to); tile++) {
+        if (uniform(tile < place.tiles.from)) {
             for (int item = 0; item < 2; item++, at.advance())
                 ring.wait_full(at), block.release(at.slot);
             continue;

@@ -14,7 +14,7 @@
 //   job_ring.empty    each block's consumer  coders           the job's slot is free
 //   landed            a coder, TMA           that coder       a buffer has the caller's K or V
 //   stage_ring.full   that coder             consumers        it has the codes, with their Step or VChange
-//   stage_ring.empty  each block's consumer  the next coder   it is free
+//   stage_ring.empty  each block's consumer  the next coder   it is free; the coder arrives for ended blocks
 //   q_landed          a consumer, TMA        that consumer    its Q has landed
 #include "common/chain.cuh"
 #include "sm90/short/coder.cuh"
