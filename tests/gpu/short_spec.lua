@@ -14,7 +14,7 @@ end
 
 for _, variant in ipairs { "hopper", "hopper_qk16" } do
     describe(variant .. " in one launch #gpu #short", function()
-        --- With so many blocks in a job, for each of `counts`.
+        --- With so many blocks in a job, for each of `counts`. "" leaves the choice to the core.
         local function expect_model(problem, counts, settings)
             settings = settings or {}
             local want, on_gpu = stream.attend(variant, problem, settings), problem:to("cuda")
@@ -57,6 +57,11 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
                 local settings = { quantizer = quantizer, out_dtype = draw { "bf16", "f16" }, splits = 1 }
                 expect_model(problem, { draw(1, 3), draw(4, 8) }, settings)
             end)
+        end)
+
+        it("is the default for a small call", function()
+            needs.gpu(variant)
+            expect_model(generate { heads = 2, q_len = 64, kv_len = 64, head_dim = 64 }, { "" })
         end)
 
         it("redoes the blocks that fail late, among many jobs", function()
