@@ -50,15 +50,23 @@ __device__ __forceinline__ float channel_size(Operand operand, float low, float 
     return size > 0 ? size : 0;
 }
 
-// A whole warp calls it, and each lane brings a sampled key's values in the probes' channels. Those that do
-// not count repeat one that does.
-__device__ __forceinline__ bool has_few_values(float4 values, uint32_t counted, int keys) {
+// A whole warp calls these. Each lane brings a sampled key's values in the probes' channels, and gets the
+// lanes that have the same. Those that do not count repeat one that does.
+__device__ __forceinline__ uint32_t find_twins(float4 values) {
     uint32_t mixed = 0;
 #pragma unroll
     for (const float value : {values.x, values.y, values.z, values.w})
         mixed = mixed * VEA_VALUE_MIXER + (__float_as_uint(value) >> VEA_VALUE_SHIFT);
-    const int distinct =
-        __popc(__ballot_sync(ALL_LANES, __ffs(__match_any_sync(ALL_LANES, mixed)) == lane() + 1));
+    return __match_any_sync(ALL_LANES, mixed);
+}
+
+template <bool Bf16> __device__ __forceinline__ uint32_t find_twins(uint2 pairs) {
+    const float2 a = PackedRun<Bf16>::widen(pairs.x), b = PackedRun<Bf16>::widen(pairs.y);
+    return find_twins({a.x, a.y, b.x, b.y});
+}
+
+__device__ __forceinline__ bool has_few_values(uint32_t twins, uint32_t counted, int keys) {
+    const int distinct = __popc(__ballot_sync(ALL_LANES, __ffs(twins) == lane() + 1));
     return keys > VEA_MAP_KEYS && 32 * distinct <= VEA_FEW_VALUES * __popc(counted);
 }
 

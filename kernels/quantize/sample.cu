@@ -35,9 +35,10 @@ __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset
         static_cast<const uint16_t *>(head.source.data) + own_offset + VEA_FIRST_PROBE));
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
+    const uint32_t twins = summed_bits >> 31 ? 0 : find_twins<Bf16>(probed); // slow, so it starts first
     Sample sample =
         Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, summed_bits);
-    sample.set_probed<Bf16>(probed);
+    sample.twins = twins;
     return sample;
 }
 
@@ -62,7 +63,7 @@ __device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t cou
                                                         head.source.stride[3]);
     };
     Sample sample;
-    sample.probed = {probed(0), probed(1), probed(2), probed(3)};
+    sample.twins = find_twins({probed(0), probed(1), probed(2), probed(3)});
     read(2 * threadIdx.x, sample.first.x, sample.sum.x, sample.low.x, sample.high.x);
     read(2 * threadIdx.x + 1, sample.first.y, sample.sum.y, sample.low.y, sample.high.y);
     return sample;
@@ -121,7 +122,7 @@ __device__ __forceinline__ void sample_head(const vea_launch &launch, const vea_
         const bool is_centred = operand == K ? screen.smooth_k : operand == V && screen.smooth_v;
         const float2 sizes = sample.sizes(operand, is_centred);
         of_heads[threadIdx.z][operand].add(sizes);
-        const int keys = operand == V && has_few_values(sample.probed, counted, rows.count) ? 0 : rows.count;
+        const int keys = operand == V && has_few_values(sample.twins, counted, rows.count) ? 0 : rows.count;
         __syncthreads();
         if (operand == V) {
 #pragma unroll

@@ -12,12 +12,7 @@ static_assert(SAMPLES == 32, "a lane places each row of the sample");
 // Of the rows that count. The range leaves out NaN. V's sum is of magnitudes.
 struct Sample {
     float2 first{}, sum{}, low{}, high{};
-    float4 probed{}; // the lane's own row, in the channels of the guard's probes
-
-    template <bool Bf16> __device__ void set_probed(uint2 pairs) {
-        const float2 a = PackedRun<Bf16>::widen(pairs.x), b = PackedRun<Bf16>::widen(pairs.y);
-        probed = {a.x, a.y, b.x, b.y};
-    }
+    uint32_t twins = 0; // of the lane's own row of V, as the screen finds them
 
     // `pair(row)` gives both channels in 16 bits, and is asked for AtOnce rows at a time. `counted` has a bit
     // for each row. One that does not count repeats the first, which does.

@@ -62,13 +62,12 @@ template <typename S> __device__ KeptRow kept_row(const Block<S> &block, const v
 }
 
 // The whole consumer calls it. Gives the guard's reason against the block, or 0.
-template <typename S>
-__device__ uint32_t check_block(const Block<S> &block, const KeptRow &row, const float *v_sizes) {
+template <typename S> __device__ uint32_t check_block(const Block<S> &block, const KeptRow &row) {
     const BlockPlace &place = block.place();
     return BlockCheck<S::V_DIM, S::WARP_PIECES>{block.launch,
                                                 place.limits,
                                                 block.job().v_scale,
-                                                v_sizes,
+                                                block.job().v_sizes,
                                                 block.ro,
                                                 place.first_row,
                                                 place.rows,
@@ -88,11 +87,8 @@ template <typename S> __device__ void store_block(const Block<S> &block, const K
 template <typename S> __device__ void finish_block(const Block<S> &block) {
     const vea_launch &launch = block.launch;
     const KeptRow row = kept_row(block, block.place().v_unit);
-    if (launch.guard.blocks && launch.splits == 1 && uniform(block.place().rows) > 0) {
-        const auto &job = block.job();
-        const int64_t kv_head = job.place.sequence.index * launch.kv_heads + job.place.kv_head;
-        check_block(block, row, launch.v_mean ? launch.guard.v_sizes + kv_head * launch.v_dim : job.v_other);
-    }
+    if (launch.guard.blocks && launch.splits == 1 && uniform(block.place().rows) > 0)
+        check_block(block, row);
     store_block(block, row);
 }
 

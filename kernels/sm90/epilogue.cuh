@@ -33,10 +33,18 @@ template <typename S> struct BlockEpilogue {
         return *reinterpret_cast<const float2 *>(&values[8 * group + 2 * (lane() % 4)]);
     }
 
+    // Few calls have them, so they take no shared memory. Volatile, or they would wait in registers.
+    __device__ float2 means(int group) const {
+        if (!launch.v_mean)
+            return {Epilogue::NO_MEAN, Epilogue::NO_MEAN};
+        const int64_t kv_head = job.place.sequence.index * launch.kv_heads + job.place.kv_head;
+        const volatile float *of_head = launch.v_mean + kv_head * launch.v_dim;
+        const int channel = 8 * group + 2 * (fresh_thread() % 4), last = launch.v_dim - 1;
+        return {of_head[min(channel, last)], of_head[min(channel + 1, last)]};
+    }
+
     __device__ float2 values(const RowNormalizer &normalizer, int s, int group) const {
-        const float2 scale = of_channels(job.v_scale, group),
-                     mean = launch.v_mean ? of_channels(job.v_other, group)
-                                          : float2{Epilogue::NO_MEAN, Epilogue::NO_MEAN};
+        const float2 scale = of_channels(job.v_scale, group), mean = means(group);
         return normalizer.has_visible_key
                    ? float2{normalizer.value(ro[4 * group + 2 * s], scale.x, mean.x),
                             normalizer.value(ro[4 * group + 2 * s + 1], scale.y, mean.y)}

@@ -147,7 +147,13 @@ template <int VDim, int Pieces> struct BlockCheck {
 
     // The reason for which the block needs more bits, or 0. All threads get the same.
     __device__ uint32_t find_reason(const KeptRow &row) const {
-        float lanes_size = size_of(lanes_channel()), own_size = size_of(own_channel()), unit = 1;
+        // Where each channel fills the range, any is as large as the largest. A branch would keep the long
+        // chains below from running beside the sums.
+        const float unscaled = size_of(lanes_channel()),
+                    of_probe = __shfl_sync(ALL_LANES, unscaled, VEA_FIRST_PROBE / 2);
+        const float unit = rcp(launch.guard.fills_range ? of_probe : 1),
+                    lanes_size = __fmul_rn(unscaled, unit);
+        float own_size = __fmul_rn(size_of(own_channel()), unit);
         const int warp_rows = min(rows - warp() * HOPPER_WARP_ROWS, HOPPER_WARP_ROWS);
         const bool counts = lane() % 2 * 8 + lane() / 4 < warp_rows && row.d != 0;
         const float reciprocal = rcp(row.d);
@@ -158,10 +164,6 @@ template <int VDim, int Pieces> struct BlockCheck {
         const bool has_second = 8 + lane() / 4 < warp_rows;
         wait_for_stored_boxes();
         show_results(0, factors, has_second);
-        if (launch.guard.fills_range) { // then any channel is as large as the largest
-            unit = rcp(__shfl_sync(ALL_LANES, lanes_size, VEA_FIRST_PROBE / 2));
-            lanes_size = __fmul_rn(lanes_size, unit), own_size = __fmul_rn(own_size, unit);
-        }
 
         const float top_weight =
             __fmul_rn(__fmul_rn(448, ex2(__fsub_rn(row.evidence.top_m, row.m))), reciprocal);

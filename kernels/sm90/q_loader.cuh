@@ -24,8 +24,8 @@ __device__ __forceinline__ void load_v_scales(typename Shared<S>::Job &job, cons
     for (int channel = lane(); channel < S::V_DIM; channel += 32) {
         const int64_t at = first + min(channel, launch.v_dim - 1);
         fetch_float(job.v_scale[channel], launch.v_scale + at);
-        if (const float *other = launch.v_mean ? launch.v_mean : launch.guard.v_sizes)
-            fetch_float(job.v_other[channel], other + at);
+        if (launch.guard.blocks)
+            fetch_float(job.v_sizes[channel], launch.guard.v_sizes + at);
     }
 }
 

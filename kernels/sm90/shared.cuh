@@ -160,9 +160,8 @@ template <typename S> struct Shared {
 
     struct Job {
         Place place;
-        float2 q_scale[S::CONSUMERS][BLOCK_ROWS / 2]; // of each quad's two rows; later their slopes
-        alignas(8) float v_scale[S::V_DIM];
-        alignas(8) float v_other[S::V_DIM]; // v_mean, or else the guard's v_sizes: there is no room for both
+        float2 q_scale[S::CONSUMERS][BLOCK_ROWS / 2];          // of each quad's two rows; later their slopes
+        alignas(8) float v_scale[S::V_DIM], v_sizes[S::V_DIM]; // the second is the guard's
     };
 
     Subtile<TILE_KEYS, S::WIDTH> k[S::K_SLOTS][S::SUBTILES];

@@ -130,7 +130,7 @@ template <int Dim, bool Bf16> struct Consumer {
         const auto with_k = [&](float unit) { return __fmaf_rn(block.place().k_step, 0, unit); };
         const KeptRow row =
             kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
-        if (launch.guard.blocks && check_block(block, row, block.job().v_sizes) & VEA_QK16_REASONS)
+        if (launch.guard.blocks && check_block(block, row) & VEA_QK16_REASONS)
             atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
         if (has_rows(block.place()))
             store_block(block, row);

@@ -115,9 +115,7 @@ template <int Dim, bool Bf16> struct Opener {
         const uint2 probed = __ldcg(reinterpret_cast<const uint2 *>(row + VEA_FIRST_PROBE));
         place_blocks();
         __syncwarp();
-        quantize::Sample sample;
-        sample.set_probed<Bf16>(probed);
-        return quantize::has_few_values(sample.probed, ~0u, keys) ? 0 : keys;
+        return quantize::has_few_values(quantize::find_twins<Bf16>(probed), ~0u, keys) ? 0 : keys;
     }
 
     // `warp` counts in its coder, whose first buffer in this job is `at`.
