@@ -46,8 +46,11 @@ static int32_t fastest_count(const vea_launch *launch, const vea_quantize_job *j
         (double)sequences * launch->kv_heads * (double)vea_pieces(mean.keys, VEA_QUANTIZE_ROWS);
     const double quantizing = tiles * (job->keeps_qk ? 0.55 : launch->q_recipe.factors ? 2.3 : 1.35);
 
-    /* On all SMs it runs at the memory's speed. On a few, narrow tiles are no quicker. */
-    const int32_t some = multiprocessors / (quantizing < SOON_DONE || launch->q_recipe.factors ? 3 : 4);
+    /* On all SMs it runs at the memory's speed. On a few, narrow tiles are no quicker. With no causal mask,
+     * attention needs the heads more slowly. */
+    const int32_t some = quantizing < SOON_DONE || launch->q_recipe.factors ? multiprocessors / 3
+                         : launch->mask.right > 0                           ? multiprocessors * 3 / 14
+                                                                            : multiprocessors / 4;
     const double in_turn = (1.3 * quantizing * width + attending) / multiprocessors + START;
     const double last_job = attending / fmax(blocks / HOPPER_JOB_BLOCKS / 2, multiprocessors);
     return launch->splits == 1 && quantizing * fmax(width, 1) / some + last_job < in_turn ? some

@@ -153,8 +153,9 @@ static vea_status plan_jobs(const vea_launch *launch, int32_t multiprocessors, h
             last_section = (groups - 1) / section_groups;
     if (launch->progress.overlaps) {
         /* The first heads are ready first. The last section is longer, so that its short jobs can even out
-         * the end. */
-        const int64_t in_wave = vea_pieces(multiprocessors, group_jobs * groups_a_kv_head) * groups_a_kv_head;
+         * the end. With no causal mask, it pays to count only the SMs that the quantizer leaves. */
+        const int32_t at_once = launch->mask.right > 0 ? multiprocessors * 4 / 5 : multiprocessors;
+        const int64_t in_wave = vea_pieces(at_once, group_jobs * groups_a_kv_head) * groups_a_kv_head;
         if (in_wave < section_groups) {
             section_groups = in_wave;
             last_section = groups / in_wave > 2 ? groups / in_wave - 2 : 0;
