@@ -150,6 +150,12 @@ def test_a_timing_overrules_the_estimates_where_they_are_clearly_wrong(
     assert (found if isinstance(found, str) else found.variant) == outcome
 
 
+@pytest.mark.parametrize(("ours", "is_taken"), [(50, True), (90, False)])
+def test_few_queries_over_many_keys_are_timed_and_must_gain_more(choice, timed_as, ours, is_taken):
+    timings = timed_as(hopper=ours, hopper_qk16=ours, pytorch=100)
+    assert (choice((1, 32, 8, 4, 16384)) != auto.SHAPE) == is_taken and len(timings) == 1
+
+
 def test_an_unsteady_timing_overrules_nothing(choice, timed_as):
     timings = timed_as((1.5, 1, 1.2), hopper=50, hopper_qk16=50, pytorch=100)
     assert choice(LEFT) == auto.SHAPE and len(timings) == 1

@@ -77,8 +77,9 @@ def by_estimates(contest: Contest) -> Request | None:
 
 def _is_doubtful(contest: Contest, times: Times) -> bool:
     builds_a_mask = contest.work.band_is_dense  # which the estimates leave out
-    if contest.work.is_in_fp32():
-        return builds_a_mask or contest.theirs in ("math", "efficient")
+    if contest.work.is_in_fp32():  # which has no estimate, and shares out long keys better than cuDNN does
+        may_gain = contest.work.queries > 1 and times.pytorch > HOST_MICROSECONDS
+        return may_gain or builds_a_mask or contest.theirs in ("math", "efficient")
     least, most = (gain * max(min(times.asked, times.wide), HOST_MICROSECONDS) for gain in DOUBTFUL_GAINS)
     return times.pytorch < most and (times.pytorch > least or builds_a_mask)
 
