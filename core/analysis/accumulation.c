@@ -92,7 +92,7 @@ static vea_range tiles_in_reach(const vea_head *head, vea_range rows) {
         const vea_head_mask mask = {.mask = &head->mask, .sequence = block.sequence};
         const vea_span tiles = vea_tiles_of(vea_keys_in_reach(&mask, block.rows), head->geometry.tile_keys);
         if (tiles.from < tiles.to)
-            all = (vea_range){vea_min(all.from, tiles.from), all.to > tiles.to ? all.to : tiles.to};
+            all = (vea_range){vea_min(all.from, tiles.from), vea_max(all.to, tiles.to)};
     }
     return all;
 }

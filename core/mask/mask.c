@@ -57,7 +57,7 @@ void vea_mask_row(const vea_head_mask *head, int32_t row, vea_span keys, double 
 
 static vea_tile_kind kind_in_band(const vea_head_mask *head, vea_span rows, vea_span keys) {
     const vea_span any = vea_keys_in_reach(head, rows);
-    if (vea_min(any.to, keys.to) <= (any.from > keys.from ? any.from : keys.from))
+    if (vea_min(any.to, keys.to) <= vea_max(any.from, keys.from))
         return VEA_TILE_SKIPPED;
     const int32_t end = vea_min(rows.to, head->sequence.rows);
     const vea_span first = vea_keys_in_reach(head, (vea_span){rows.from, rows.from + 1});

@@ -246,7 +246,7 @@ static void run_q_tile(const void *context, int64_t index, void *memory) {
                                                         q_tile->tile_keys, parts, part)
                                        : reach;
         start_part(job->arithmetic, q_tile);
-        for (int32_t tile = own.from > reach.from ? own.from : reach.from;
+        for (int32_t tile = vea_max(own.from, reach.from);
              tile < vea_min(own.to, reach.to) && !vea_interrupt_requested(); tile++)
             add_tile(job, scratch, tile);
         for (int32_t i = 0; i < scratch->block_count; i++)

@@ -130,9 +130,8 @@ class OnHopper(unittest.TestCase):
         torch.manual_seed(0)
         torch.compiler.reset()
         self.enterContext(torch.no_grad())
-        self.enterContext(
-            mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, 0))
-        )  # so no test rests on a timing
+        # So that no test rests on a timing.
+        self.enterContext(mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, 0)))
 
     def test_any_keywords_give_the_bits_of_the_model(self):
         for seed in range(60):

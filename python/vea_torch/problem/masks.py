@@ -64,9 +64,8 @@ def with_infinities(bias: Tensor) -> Tensor:
     if bias.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         bias = torch.where(bias.isfinite(), bias.clamp(min=torch.finfo(torch.float32).min), bias).float()
     lowest = hiding_bias(bias.dtype)
-    if (
-        bias.is_cpu and is_ordinary(bias) and bias.amin() > lowest
-    ):  # which takes no wait to see, and saves a copy
+    # On the CPU this takes no wait to see, and saves a copy.
+    if bias.is_cpu and is_ordinary(bias) and bias.amin() > lowest:
         return bias
     keeps_a_key = bias.amax(-1, keepdim=True) > lowest / 2
     return bias.masked_fill((bias <= lowest) & keeps_a_key, -torch.inf)

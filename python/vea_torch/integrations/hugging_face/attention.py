@@ -139,9 +139,8 @@ def attention(
 
     call, keywords = _with_cheapest_mask(call, description)
     call = _with_bias(call, position_bias)
-    if (
-        call.attn_mask is not None or softcap is not None or s_aux is not None
-    ):  # SDPA may not take it as it is
+    # SDPA may not take such a call as it is.
+    if call.attn_mask is not None or softcap is not None or s_aux is not None:
         keywords = keywords._replace(softcap=softcap, sinks=s_aux)
     out = compiled.offer_anywhere(call, keywords) if is_offered else attend(call, keywords, request)[0]
     return out.transpose(1, 2).contiguous(), None
