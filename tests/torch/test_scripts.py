@@ -69,6 +69,33 @@ def test_record_py_takes_a_text_with_a_bom_and_crlf_and_pads_a_batch_on_the_left
     assert torch.allclose(padded["layers.1.v"][1, :, 25:], plain[0, :, :25], atol=0.05)
 
 
+def test_record_py_gives_the_text_to_an_encoder_and_its_decoder(run, folder):
+    transformers, path = pytest.importorskip("transformers"), folder / "out.safetensors"
+    layers = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=256, d_model=128, **layers)
+    transformers.BartModel(config).save_pretrained(folder)
+    assert "3 calls" in run("record.py", "--model", folder, "--tokens", "20", "--batch", "2", "-o", path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "script", "cause"),
+    [
+        ("BertModel", "perplexity.py", "its checkpoint lacks cls.predictions"),
+        ("BertForMaskedLM", "perplexity.py", "sees later tokens"),
+        ("BertForMaskedLM", "compare_caches.py", "sees later tokens"),
+        ("ViTModel", "record.py", "it reads pixel_values, not text"),
+    ],
+)
+def test_a_model_that_would_give_meaningless_figures_is_refused(monkeypatch, folder, kind, script, cause):
+    model = getattr(pytest.importorskip("transformers"), kind)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model(model.config_class(vocab_size=256, initializer_range=0.2, **sizes)).save_pretrained(folder)
+    output = ["-o", str(folder / "out.safetensors")] if script == "record.py" else []
+    monkeypatch.setattr(sys, "argv", [script, "--model", str(folder), *output])
+    with pytest.raises(SystemExit, match=cause):
+        getattr(vea_program, Path(script).stem)()
+
+
 def test_perplexity_py_measures_variants_options_and_a_plan(run, folder):
     def table(*flags):
         lines = run("perplexity.py", "--model", folder, "--tokens", "200", *flags).splitlines()[3:]
@@ -141,7 +168,8 @@ def test_perplexity_py_decodes_from_a_cache_after_a_prompt(run, folder):
     text = run(
         "perplexity.py", *flags, "--variant", "hopper", "--cache", "16", "--cache", "4", "--cache", "auto"
     )
-    rows = {line[:12].strip(): line[12:].split() for line in text.splitlines()}
+    rows = {line[:12].strip(): line[12:].split() for line in text.splitlines()[:8]}
+    assert list(rows)[3:8] == ["unchanged", "hopper", "cache 16,16", "cache 4,4", "cache auto"]
     assert "9 predicted tokens" in text and rows["hopper"][-2:] == ["20,", "0"]
     assert float(rows["cache 16,16"][3]) == 0 < float(rows["cache 4,4"][3])
     assert float(rows["cache auto"][3]) <= float(rows["cache 4,4"][3]) and text.count("K bits") == 3

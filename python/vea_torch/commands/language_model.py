@@ -11,6 +11,7 @@ import torch
 from .._core.paths import EXPERIMENTS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+OTHER_MODELS = "Run it in a script of your own, under vea_torch.swap or vea-record --script"
 
 
 def positive(text: str) -> int:
@@ -44,26 +45,60 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int, dtype: str) -> N
         "--tokens", type=positive, help=f"how many to take ({tokens}, if the model takes them)"
     )
     parser.set_defaults(usual_tokens=tokens)
-    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default=dtype)
+    parser.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), default=dtype, help="the model's (%(default)s)"
+    )
     parser.add_argument(
         "--device", type=usable_device, default="cpu", help="where the model runs (%(default)s)"
     )
 
 
+def _load_model(name: str, dtype: str, with_head: bool) -> Any:
+    import transformers
+
+    loader: Any = transformers.AutoModelForCausalLM if with_head else transformers.AutoModel
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list the weights of a head that is not wanted
+    try:
+        model, found = loader.from_pretrained(
+            name, dtype=getattr(torch, dtype), attn_implementation="sdpa", output_loading_info=True
+        )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"it reads {model.main_input_name}, not text. {OTHER_MODELS}")
+    # Transformers fills these with random values. A pooler comes after the last attention.
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
+        raise ValueError(f"its checkpoint lacks {missing[0]}, which {type(model).__name__} needs")
+    return model
+
+
+def _sees_later_tokens(model: Any, tokens: torch.Tensor) -> bool:
+    """Whether changing the second token moves the first one's logits by more than rounding would."""
+    pairs = tokens[:, :2].repeat(2, 1)
+    pairs[1, 1] = int(pairs[0, 1] == 0)
+    with torch.no_grad():
+        first, second = model(pairs, use_cache=False).logits.float().diff(dim=0)[0].abs().sum(1)
+    return bool(first > 0.05 * second)
+
+
 def load(args: argparse.Namespace, with_head: bool) -> tuple[Any, torch.Tensor]:
-    """The model, and the text's first tokens as [1, tokens]. Exits with one line where it cannot."""
+    """The model, and the text's first tokens as [1, tokens]. Exits with one line where it cannot.
+
+    `with_head` asks for a model that predicts the next token.
+    """
     try:
         import transformers  # only these commands need it
 
         text = args.text.read_text(encoding="utf-8-sig")
-        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        loader: Any = transformers.AutoModelForCausalLM if with_head else transformers.AutoModel
-        model = loader.from_pretrained(
-            args.model, dtype=getattr(torch, args.dtype), attn_implementation="sdpa"
-        )
     except (ImportError, OSError, ValueError) as cause:
         raise SystemExit(f"cannot load {args.model} and {args.text}: {cause}") from None
+    try:
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call, unused-ignore]
+        model = _load_model(args.model, args.dtype, with_head)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    except (ImportError, OSError, ValueError) as cause:
+        raise SystemExit(f"cannot load {args.model}: {cause}") from None
     limit = getattr(model.config, "max_position_embeddings", sys.maxsize)
     count = args.tokens or min(args.usual_tokens, limit)
     tokens = torch.tensor([tokenizer(text, verbose=False)["input_ids"][:count]], device=args.device)
@@ -71,7 +106,10 @@ def load(args: argparse.Namespace, with_head: bool) -> tuple[Any, torch.Tensor]:
         raise SystemExit(f"{args.text} gives fewer than two tokens")
     if tokens.numel() > limit:
         raise SystemExit(f"{args.model} takes at most {limit} tokens: lower --tokens")
-    return model.to(args.device).eval(), tokens
+    model = model.to(args.device).eval()
+    if with_head and _sees_later_tokens(model, tokens):
+        raise SystemExit(f"{args.model} sees later tokens, so it has no perplexity. {OTHER_MODELS}")
+    return model, tokens
 
 
 def padded_batch(tokens: torch.Tensor, size: int, side: str) -> dict[str, torch.Tensor]:

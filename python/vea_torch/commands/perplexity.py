@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,12 @@ from . import language_model
 ROWS_AT_ONCE = 256  # all of a long text's probabilities would take gigabytes
 CACHE_HELP = "decode from a vea_torch.Cache: auto, 4, 8, 16 or a pair such as 8,4; may repeat"
 PROMPT_HELP = "read N tokens at once, and score the rest one by one (with --cache, half of them)"
+
+
+class Outcome(NamedTuple):
+    logits: Tensor
+    calls: str = ""  # how many went to vea, and to PyTorch
+    layers: str = ""  # a cache's table
 
 
 def logits_of(model: Any, tokens: Tensor) -> Tensor:
@@ -90,8 +96,7 @@ def settings(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     return rows
 
 
-def under_swap(model: Any, tokens: Tensor, prompt: int, **arguments: Any) -> tuple[Tensor, str]:
-    """The logits, and the counts of calls."""
+def under_swap(model: Any, tokens: Tensor, prompt: int, **arguments: Any) -> Outcome:
     import transformers
 
     with vea_torch.swap(**arguments) as report:
@@ -99,17 +104,16 @@ def under_swap(model: Any, tokens: Tensor, prompt: int, **arguments: Any) -> tup
             logits = decoded_logits(model, tokens, prompt, transformers.DynamicCache(config=model.config))
         else:
             logits = logits_of(model, tokens)
-    return logits, f"{report.to_vea}, {report.to_pytorch}"
+    return Outcome(logits, calls=f"{report.to_vea}, {report.to_pytorch}")
 
 
-def from_a_cache(model: Any, tokens: Tensor, prompt: int, bits: str | tuple[int, int]) -> tuple[Tensor, str]:
-    """The logits, and the table of the cache's layers."""
+def from_a_cache(model: Any, tokens: Tensor, prompt: int, bits: str | tuple[int, int]) -> Outcome:
     model.set_attn_implementation("vea")
     cache = vea_torch.Cache(model.config, bits)
-    return decoded_logits(model, tokens, prompt, cache), f"\n\n{cache}\n"
+    return Outcome(decoded_logits(model, tokens, prompt, cache), layers=str(cache))
 
 
-def parse_arguments() -> tuple[argparse.Namespace, dict[str, Callable[..., tuple[Tensor, str]]]]:
+def parse_arguments() -> tuple[argparse.Namespace, dict[str, Callable[..., Outcome]]]:
     """The flags, and the function that gives each row of the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     language_model.add_arguments(parser, tokens=4097, dtype="float32")
@@ -153,9 +157,10 @@ def main() -> None:
     titles = f"{'perplexity':>11}{'change':>9}{'std. error':>12}{'KL':>10}{'same top':>10}"
     print(f"{'attention':<{width}}{titles}  calls to vea, to PyTorch")
     print(f"{'unchanged':<{width}}{math.exp(unchanged_loss.mean()):>11.4f}", flush=True)
+    tables = {}
     for name, run in rows.items():
         try:
-            logits, remark = run(model, tokens, prompt)
+            logits, calls, tables[name] = run(model, tokens, prompt)
         except (ValueError, vea_torch.UnsupportedError) as cause:
             sys.exit(f"vea-perplexity: {cause}")
         loss, divergence, agrees = per_token(logits, unchanged, tokens[:, prompt:])
@@ -163,4 +168,7 @@ def main() -> None:
         change, error = math.expm1(added.mean()), float(added.std()) / math.sqrt(len(added))
         figures = f"{math.exp(loss.mean()):>11.4f}{change:>+9.2%}{error:>12.2%}"
         figures += f"{divergence.mean():>10.5f}{agrees.mean():>10.1%}"
-        print(f"{name:<{width}}{figures}  {remark}", flush=True)
+        print(f"{name:<{width}}{figures}  {calls}".rstrip(), flush=True)
+    for name, table in tables.items():
+        if table:
+            print(f"\n{name}\n{table}")

@@ -72,15 +72,17 @@ def prepare(args: argparse.Namespace) -> tuple[Callable[[], None], dict[str, str
         return lambda: run_script(args.script), {"script": Path(args.script[0]).name}
     model, tokens = language_model.load(args, with_head=False)
     notes = {"model": args.model, "text": args.text.name, "tokens": str(tokens.numel())}
+    inputs = {"input_ids": tokens}
     if args.batch > 1:
         notes["batch"] = f"{args.batch}, padded on the {args.pad}"
+        inputs = language_model.padded_batch(tokens, args.batch, args.pad)
+    if model.config.is_encoder_decoder:  # the decoder reads the same text
+        inputs.pop("position_ids", None)
+        inputs |= {f"decoder_{name}": tensor for name, tensor in inputs.items()}
 
     def run() -> None:
         with torch.no_grad():
-            if args.batch == 1:
-                model(tokens)
-            else:
-                model(**language_model.padded_batch(tokens, args.batch, args.pad))
+            model(**inputs)
 
     return run, notes
 
