@@ -66,6 +66,17 @@ def test_fewer_bits_cost_more_error_and_less_memory():
     assert sizes == sorted(set(sizes))
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_printing_it_compares_its_memory_with_the_stock_cache(name):
+    model = tiny.build(name, "vea")
+    ours, stock = vea_torch.Cache(model.config, 4), transformers.DynamicCache(config=model.config)
+    assert "%" not in str(ours)
+    for cache in (ours, stock):
+        read(model, cache, TEXT[:, :300])
+    share = ours.nbytes / sum(layer.keys.nbytes + layer.values.nbytes for layer in stock.layers)
+    assert f"That is {share:.0%} of Transformers' own" in str(ours)
+
+
 def test_a_step_reads_the_cache_where_it_is(monkeypatch):
     model = tiny.build("llama", "vea")
     cache = vea_torch.Cache(model.config, 4)

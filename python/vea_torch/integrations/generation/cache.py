@@ -119,7 +119,10 @@ class Cache(cache_utils.Cache):
             k, v = layer.bits
             lines.append(f"{layer.index:>5}{k:>8}{v:>8}{error:>8}{layer.nbytes / 2**20:>10.2f}")
         means = [sum(layer.bits[side] for layer in self._ours) / len(self._ours) for side in (0, 1)]
-        return "\n".join([*lines, f"{'all':>5}{means[0]:>8.1f}{means[1]:>8.1f}{self.nbytes / 2**20:>18.2f}"])
+        lines.append(f"{'all':>5}{means[0]:>8.1f}{means[1]:>8.1f}{self.nbytes / 2**20:>18.2f}")
+        if stock := sum(layer.stock_nbytes for layer in self._ours):
+            lines.append(f"That is {self.nbytes / stock:.0%} of Transformers' own {stock / 2**20:.2f} MiB.")
+        return "\n".join(lines)
 
     def crop(self, tokens: int) -> None:
         """A negative count drops so many of the last tokens. A positive one keeps so many of the first."""

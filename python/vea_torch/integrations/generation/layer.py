@@ -42,7 +42,7 @@ class Layer(CacheLayerMixin):
         self.kv: KVCache | None = None
         self.chooser = None if bits else widths.Chooser(self._window, shared.max_tokens is not None)
         self.is_compileable = shared.max_tokens is not None  # then generate() compiles its step on a GPU
-        self._slots = self._passes = self.batch = 0
+        self._slots = self._passes = self.batch = self._token_bytes = 0
 
     @property
     def bits(self) -> widths.Bits:
@@ -51,6 +51,12 @@ class Layer(CacheLayerMixin):
     @property
     def nbytes(self) -> int:
         return (0 if self.kv is None else self.kv.nbytes) + (self.chooser.nbytes if self.chooser else 0)
+
+    @property
+    def stock_nbytes(self) -> int:
+        """What Transformers' own cache would hold: a growing one, or with max_tokens a static one."""
+        slots = self._shared.max_tokens or self._slots
+        return 0 if self.kv is None else self.batch * min(slots, self._window or slots) * self._token_bytes
 
     def _is_in_a_graph(self) -> bool:
         """Then the host's counts stand still, and only the lengths on the device move on."""
@@ -203,6 +209,7 @@ class Layer(CacheLayerMixin):
             }
             self.kv = KVCache(len(k), k.size(1), k.size(3), max_tokens=room, bits=self.bits, **settings)
             self.batch, self.is_initialized = len(k), True
+            self._token_bytes = k.size(1) * (k.size(3) + v.size(3)) * v.itemsize
         return self.kv
 
     def keep(self, slots: int, of_slots: int) -> None:
