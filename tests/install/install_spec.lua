@@ -40,6 +40,10 @@ describe("an install", function()
         assert.matches("Times the CPU models", shell("$P/bin/vea benchmarks/cpu.lua --help"))
     end)
 
+    it("finds its samples from any folder", function()
+        assert.matches("layers%.8%.q", shell("$P/bin/vea inspect experiments/data/pythia-160m.safetensors"))
+    end)
+
     it("runs the sweep from any folder", function()
         needs.plain_build()
         local printed = shell("$P/bin/vea experiments/sweep_scales.lua --device cpu")

@@ -112,8 +112,8 @@ local function make_folder()
         assert(lfs.link(root .. "/" .. name, folder .. "/" .. name, true))
     end
     files.write_atomic(folder .. "/vea", LAUNCHER)
-    for _, name in ipairs { "record", "perplexity" } do
-        files.write_atomic(folder .. "/vea-" .. name, PYTHON_COMMAND:format(name))
+    for _, name in ipairs { "record", "perplexity", "compare_caches" } do
+        files.write_atomic(folder .. "/vea-" .. name:gsub("_", "-"), PYTHON_COMMAND:format(name))
     end
     assert(program.shell("chmod +x vea*", { folder = folder }).status == 0)
     return folder

@@ -68,4 +68,14 @@ function M.experiments()
     return (M.checkout() or M.folder_of(M.folder_of(M.program())) .. "/share/vea") .. "/experiments"
 end
 
+--- A path under experiments/ or benchmarks/ that is not here means vea's own, so that the manual's examples
+--- work in any folder.
+---@param path string
+---@return string
+function M.or_shipped(path)
+    local shipped = (path:find("^experiments/") or path:find("^benchmarks/"))
+        and M.folder_of(M.experiments()) .. "/" .. path
+    return shipped and not M.exists(path) and M.exists(shipped) and shipped or path
+end
+
 return M

@@ -4,6 +4,7 @@ local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local invocation = require "vea.base.invocation"
+local paths = require "vea.base.paths"
 local tensors = require "vea.tensors.tensor"
 
 local C = core.C
@@ -90,6 +91,7 @@ end
 ---@param raw? { layout: any, offset: integer } for a dump with no header
 ---@return any, any
 function M.with(path, use, raw)
+    path = paths.or_shipped(path)
     local handle = ffi.new("vea_file *[1]")
     if raw then
         core.call("vea_file_open_raw", path, raw.layout, raw.offset, handle)

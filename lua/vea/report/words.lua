@@ -228,7 +228,8 @@ function M.steps(report)
     if #judged.unsafe < #report.layers then
         local opening = #steps > 0 and "Or keep the setting, and leave " or "Leave "
         local layers = text.counted(#judged.skip, "layer")
-        offer(#judged.skip == 0 and "To use it in PyTorch:" or opening .. layers .. " to PyTorch:", judged)
+        local whole = #steps > 0 and "Or use one setting for all layers:" or "To use it in PyTorch:"
+        offer(#judged.skip == 0 and whole or opening .. layers .. " to PyTorch:", judged)
     elseif #steps == 0 then
         offer("No setting brings a layer within the bound, so all of them stay with PyTorch:", judged)
     end

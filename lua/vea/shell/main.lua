@@ -78,10 +78,7 @@ local function read_script(path)
         local hint = require("vea.base.options").suggest(path, command_names())
         errors.usage("%s is neither a script nor a command%s", errors.show(path), hint)
     end
-    -- So the docs' commands also work outside the checkout, and once installed.
-    local shipped = (path:find("^experiments/") or path:find("^benchmarks/"))
-        and paths.folder_of(paths.experiments()) .. "/" .. path
-    path = not paths.exists(path) and shipped and paths.exists(shipped) and shipped or path
+    path = paths.or_shipped(path)
     files.declare_input(path)
     return files.read_text(path)
 end
