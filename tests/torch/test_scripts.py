@@ -64,6 +64,7 @@ def test_record_py_takes_a_text_with_a_bom_and_crlf_and_pads_a_batch_on_the_left
     plain = recorded("utf-8")["layers.1.v"]
     marked = recorded("utf-8-sig", newline="\r\n")["layers.1.v"]
     assert plain.shape == (1, 2, 50, 32) and torch.equal(marked, plain)
+    assert plain.dtype == torch.float32  # the checkpoint's
     padded = recorded("utf-8", "--batch", "2")
     assert padded["layers.0.mask"][:, 0, -1].tolist() == [[True] * 50, [False] * 25 + [True] * 25]
     assert torch.allclose(padded["layers.1.v"][1, :, 25:], plain[0, :, :25], atol=0.05)

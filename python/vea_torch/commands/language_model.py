@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser, tokens: int, dtype: str) -> N
     )
     parser.set_defaults(usual_tokens=tokens)
     parser.add_argument(
-        "--dtype", choices=("bfloat16", "float16", "float32"), default=dtype, help="the model's (%(default)s)"
+        "--dtype",
+        choices=("auto", "bfloat16", "float16", "float32"),
+        default=dtype,
+        help="of the model, where auto is the checkpoint's (%(default)s)",
     )
     parser.add_argument(
         "--device", type=usable_device, default="cpu", help="where the model runs (%(default)s)"
@@ -58,10 +62,10 @@ def _load_model(name: str, dtype: str, with_head: bool) -> Any:
 
     loader: Any = transformers.AutoModelForCausalLM if with_head else transformers.AutoModel
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it would list the weights of a head that is not wanted
+    transformers.logging.set_verbosity(logging.ERROR)  # or it lists the weights of a head that is not wanted
     try:
         model, found = loader.from_pretrained(
-            name, dtype=getattr(torch, dtype), attn_implementation="sdpa", output_loading_info=True
+            name, dtype=dtype, attn_implementation="sdpa", output_loading_info=True
         )
     finally:
         transformers.logging.set_verbosity(verbosity)

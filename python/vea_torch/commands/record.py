@@ -45,7 +45,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--steps", type=step_choice, help="of a script: 0,1,500, or all (64, then powers of two)"
     )
-    language_model.add_arguments(parser, tokens=512, dtype="bfloat16")
+    language_model.add_arguments(parser, tokens=512, dtype="auto")
     parser.add_argument(
         "--batch", type=language_model.positive, default=1, help="ever shorter parts of the text"
     )
