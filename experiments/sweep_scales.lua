@@ -32,7 +32,7 @@ for _, input in ipairs(flags.problems(args)) do -- without --input, three layers
     add_input(input.name, input.problem, args.input and 0.1 or 0.05)
 end
 
--- The prototype's two kernels must agree bit for bit, but they take fewer problems than hopper does.
+-- reference and pipelined must agree bit for bit, but they take fewer problems than hopper does.
 local variants, turned = { "reference", "pipelined" }, { "magnitude", "q_clip", "k_clip", "v_range" }
 if args.variant then
     variants, turned = { flags.variant(args.variant) }, { "magnitude" }
