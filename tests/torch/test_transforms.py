@@ -7,6 +7,7 @@ from drawn import draw
 from support import random_qkv, same_bits
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
 from vea_torch import Quantizer, UnsupportedError, attention
@@ -182,6 +183,18 @@ def test_the_fast_path_takes_new_shapes_and_leaves_odd_calls_to_the_long_way(mon
         with pytest.raises(ValueError, match=cause):
             attention(q, *wrong)
     assert same_bits(attention(q, k, v), wanted[0])
+
+
+def test_the_fast_path_takes_a_causal_bias_of_the_calls_own_sizes(monkeypatch):
+    first, (q, k, v) = random_qkv((1, 2, 5, 32), (1, 2, 20, 32)), random_qkv((1, 2, 30, 32), (1, 2, 70, 32))
+    plain, top_left, want = (attention(q, k, v, **x) for x in ({}, {"is_causal": True}, {"window": (-1, 0)}))
+    attention(*first, causal_lower_right(5, 20))
+    with monkeypatch.context() as patch:
+        patch.setattr(functional, "to_problem", None)
+        assert same_bits(attention(q, k, v, causal_lower_right(30, 70)), want)
+        assert same_bits(attention(q, k, v), plain)
+    for bias in (causal_upper_left(30, 70), causal_lower_right(9, 9)):
+        assert same_bits(attention(q, k, v, bias), top_left)
 
 
 def test_a_repeated_call_reads_its_own_tensors():

@@ -4,10 +4,12 @@ from collections.abc import Hashable
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias
 
 from .._core import find_variant, lib
 from .._pytorch import is_autocasting, is_ordinary
 from ..backends.launch import KERNEL_DTYPES, Launch, Launches, stage_all_but_bias
+from ..problem.masks import is_bottom_right
 from ..problem.sdpa import Call
 from ..problem.types import Backend, Problem, Request, Result
 from . import auto
@@ -23,10 +25,18 @@ def _kind(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, settings: Hashab
     return settings, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device, mask_dtype, cast
 
 
+def _is_bottom_right(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+    return (
+        type(mask) is CausalBias and is_ordinary(q, k) and is_bottom_right(mask, q.shape[2:3] + k.shape[2:3])
+    )
+
+
 def take(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool, settings: Hashable
 ) -> Result | None:
     """The call's result, if `learn` was given one of its kind. `settings` stands for its other arguments."""
+    if mask is not None and _is_bottom_right(q, k, mask):
+        mask, settings = None, (settings, "bottom_right")
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     if not is_ordinary(*tensors):
         return None
@@ -55,12 +65,14 @@ def _is_constant(setting: object) -> bool:
 def learn(call: Call, problem: Problem, request: Request, settings: Hashable) -> None:
     """Prepares the short way for calls of the kind of this one, which has just succeeded."""
     q, k, v, mask = call[:4]
+    if _is_bottom_right(q, k, mask):
+        mask, settings = None, (settings, "bottom_right")
     if not (problem.q is q and problem.k is k and problem.v is v and problem.pattern.attn_mask() is mask):
         return
     if (
         not _is_constant(settings)
         or isinstance(request.variant, Backend)
-        or not is_ordinary(*[x for x in call[:4] if x is not None])
+        or not is_ordinary(*[x for x in (q, k, v, mask) if x is not None])
     ):
         return
     if request.variant == auto.NAME or q.dtype not in KERNEL_DTYPES or q.numel() == 0 or v.numel() == 0:

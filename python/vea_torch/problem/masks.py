@@ -20,6 +20,11 @@ def bottom_right(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
+def is_bottom_right(bias: CausalBias, sizes: tuple[int, ...]) -> bool:
+    """For so many queries and keys."""
+    return bias.variant == CausalVariant.LOWER_RIGHT and (bias.seq_len_q, bias.seq_len_kv) == sizes
+
+
 def express(mask: Tensor | None, is_causal: bool, scores: tuple[int, ...]) -> tuple[str, Tensor | None]:
     """The name of the causal mask, and attn_mask with rank 4.
 
@@ -28,9 +33,9 @@ def express(mask: Tensor | None, is_causal: bool, scores: tuple[int, ...]) -> tu
     if isinstance(mask, CausalBias):
         if is_causal:
             raise ValueError("a causal bias cannot go with is_causal")
-        sizes = mask.seq_len_q, mask.seq_len_kv
-        if mask.variant == CausalVariant.LOWER_RIGHT and sizes == scores[-2:]:
+        if is_bottom_right(mask, scores[-2:]):
             return "bottom_right", None
+        sizes = mask.seq_len_q, mask.seq_len_kv
         if mask.variant == CausalVariant.UPPER_LEFT or sizes[0] == sizes[1]:
             return "top_left", None  # PyTorch reads these as is_causal, whatever the tensors' sizes
         mask = bottom_right(*sizes, torch.device("cpu"))
