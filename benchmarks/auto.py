@@ -4,7 +4,8 @@
     python3 benchmarks/auto.py --fit auto.json > costs.json
 
 They run by turns, as CUDA graphs, and each output is checked against PyTorch's after a replay. The costs in
-python/vea_torch/dispatch need about a thousand draws. auto chooses at a first call, before the capture.
+python/vea_torch/dispatch need about a thousand draws, and some hundred --without-cudnn. auto chooses at a
+first call, before the capture, and that choice holds for the large logits too.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import math
 import random
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +22,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import vea_torch
-from timer import by_turns, timed
+from timer import timed
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from vea_torch._core import find_variant, outputs
+from vea_torch._core import outputs
 from vea_torch.dispatch import auto, costs
 from vea_torch.problem.keywords import NO_KEYWORDS
 from vea_torch.problem.sdpa import Call
@@ -38,6 +39,8 @@ HEAD_SIZES = (32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 128, 160, 192, 256)
 DTYPES = ("bfloat16",) * 7 + ("float16", "float16", "float32")
 BOUND = 0.07  # on rel-L1
 LARGE = "auto on large logits"  # to which the guard gives 16-bit Q and K, as it does to most real models
+LEAST_TURNS, MOST_TURNS = 3, 20
+MOST_ERROR = 0.007  # the standard error of a mean, at which the turns end
 OUTLYING = 0.1  # in the fit, a larger relative error counts by its size and not by its square
 
 
@@ -104,6 +107,19 @@ def problem_of(arguments: dict[str, Any]) -> Problem:
     return auto.unchecked_problem(Call(**arguments), NO_KEYWORDS)
 
 
+def steady_times(calls: Mapping[str, Callable[[], Tensor]], on_gpu: bool, seconds: float) -> dict[str, float]:
+    """Means without the extremes. Two captures of a call can differ by 3%, so each turn has a new one."""
+    turns: dict[str, list[float]] = {name: [] for name in calls}
+    for count in range(1, (MOST_TURNS if on_gpu else LEAST_TURNS) + 1):
+        for name in random.sample(list(calls), len(calls)):
+            turns[name].append(timed(calls[name], on_gpu).microseconds(seconds))
+        if count >= LEAST_TURNS and all(
+            statistics.stdev(each) <= MOST_ERROR * math.sqrt(count) * min(each) for each in turns.values()
+        ):
+            break
+    return {name: statistics.mean(sorted(each)[1:-1]) for name, each in turns.items()}
+
+
 def measure(case: Draw, device: str, seconds: float) -> dict[str, Any]:
     """The microseconds of each contender, and the name of PyTorch's kernel."""
     arguments = arguments_of(case, device)
@@ -114,13 +130,13 @@ def measure(case: Draw, device: str, seconds: float) -> dict[str, Any]:
     calls["pytorch"] = partial(scaled_dot_product_attention, **arguments)
     large = arguments | {"query": 4 * arguments["query"]}
     calls[LARGE] = partial(vea_torch.attention, **large, variant="auto")
-    timers = {name: timed(call, device == "cuda") for name, call in calls.items()}
-    usual = timers["pytorch"].output().float()
+    usual = calls["pytorch"]().float()
     for name in ("auto", *OURS, LARGE):
         want = scaled_dot_product_attention(**large).float() if name == LARGE else usual
-        if not (error := (timers[name].output() - want).abs().sum() / want.abs().sum()) <= BOUND:
+        got = timed(calls[name], device == "cuda").output()
+        if not (error := (got - want).abs().sum() / want.abs().sum()) <= BOUND:
             sys.exit(f"{name} is wrong on {case}: rel-L1 {error:.3g}")
-    times = by_turns({name: partial(timer.microseconds, seconds) for name, timer in timers.items()}, rounds=3)
+    times = steady_times(calls, device == "cuda", seconds)
     return {"kernel": auto.pytorch_kernel(problem_of(arguments)), **times}
 
 
@@ -132,7 +148,7 @@ def work_of(row: dict[str, Any]) -> costs.Work:
 def fit_kernel(kernel: str, timings: list[tuple[costs.Work, float]]) -> dict[str, float]:
     """The costs with the least relative error, without the counts whose cost would be negative."""
     counts = [costs.counts(kernel, work) for work, _ in timings]
-    names = sorted({name for each in counts for name in each})
+    names = sorted({name for each in counts for name, count in each.items() if count})
     while True:
         shares = np.array(
             [
@@ -161,35 +177,53 @@ def fit(rows: list[dict[str, Any]]) -> dict[str, dict[str, float]]:
     return {kernel: fit_kernel(kernel, timings[kernel]) for kernel in sorted(timings)}
 
 
+def print_summary(rows: list[dict[str, Any]]) -> None:
+    for name, label, others in (
+        ("auto", "PyTorch", ["pytorch"]),
+        (LARGE, "PyTorch", ["pytorch"]),
+        ("auto", "the better of vea and PyTorch", [*OURS, "pytorch"]),
+    ):
+        speeds = sorted(min(row[other] for other in others) / row[name] for row in rows)
+        low, mean = speeds[len(speeds) // 50], statistics.geometric_mean(speeds)
+        print(
+            f"{name} over {label}: worst {speeds[0]:.2f}, 2nd percentile {low:.2f}, geometric mean {mean:.2f}"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--count", type=int, default=100, help="of draws (%(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=0.002, help="that a turn samples for (%(default)s)")
     parser.add_argument(
-        "--seconds", type=float, default=0.005, help="to sample each figure for (%(default)s)"
+        "--without-cudnn", action="store_true", help="so that PyTorch takes its other kernels"
     )
     parser.add_argument("--json", type=Path, help="a file for the figures")
     parser.add_argument(
         "--dry-run", action="store_true", help="runs small problems on the CPU, to try the script"
     )
     parser.add_argument(
-        "--fit", type=Path, metavar="JSON", help="prints costs.json for the figures in this file"
+        "--fit", type=Path, nargs="+", metavar="JSON", help="prints costs.json for the figures in these files"
     )
     args = parser.parse_args()
     if args.fit:
-        print(json.dumps(fit(json.loads(args.fit.read_text())["draws"]), indent=1))
+        draws = [row for file in args.fit for row in json.loads(file.read_text())["draws"]]
+        print(json.dumps(fit(draws), indent=1))
         return
     if args.json:
         outputs.declare_output(args.json, "speed", "--json")
     if not (args.dry_run or torch.cuda.is_available()):
         sys.exit("auto.py needs a GPU, and a PyTorch built for CUDA")
+    if args.without_cudnn:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     choose, rows = random.Random(args.seed), []
     for _ in range(args.count):
         case = draw(choose, 1, 4e5) if args.dry_run else draw(choose, 4e6, 2e9)
         with torch.no_grad():
             times = measure(case, "cpu" if args.dry_run else "cuda", args.seconds)
+        torch.cuda.empty_cache()  # of the graphs' pools, which no later capture can use
         rows.append(case._asdict() | times)
         print(
             *case,
@@ -199,16 +233,7 @@ def main() -> None:
         )
     if args.json:
         outputs.write(args.json, "speed", [json.dumps({"format": "vea-speed", "draws": rows}).encode()])
-    for name, label, others in (
-        ("auto", "PyTorch", ["pytorch"]),
-        (LARGE, "PyTorch", ["pytorch"]),
-        ("auto", "the better of vea and PyTorch", [find_variant(None).name, "pytorch"]),
-    ):
-        speeds = sorted(min(row[other] for other in others) / row[name] for row in rows)
-        low, mean = speeds[len(speeds) // 50], statistics.geometric_mean(speeds)
-        print(
-            f"{name} over {label}: worst {speeds[0]:.2f}, 2nd percentile {low:.2f}, geometric mean {mean:.2f}"
-        )
+    print_summary(rows)
 
 
 if __name__ == "__main__":

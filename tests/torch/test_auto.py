@@ -1,5 +1,8 @@
 """The choice of variant="auto". Tensors that only claim to be on a GPU stand in for real ones."""
 
+import itertools
+from unittest.mock import Mock
+
 import pytest
 import torch
 import vea_torch
@@ -73,7 +76,7 @@ def test_takes_long_rows_and_leaves_short_ones(reason):
 
 
 def test_takes_int8_only_where_it_gains_and_never_changes_what_was_asked_for(choice):
-    video, drafts = (1, 12, 12, 32760, 32760), (4, 32, 8, 16, 32768)
+    video, drafts = (1, 12, 12, 32760, 32760), (1, 32, 8, 16, 32768)
     assert choice(video).variant is None
     assert choice(drafts).variant == "hopper_qk16"
     for request in (Request("hopper"), Request(quantizer=vea_torch.Quantizer(rotate=True))):
@@ -112,10 +115,10 @@ def timed_as(monkeypatch):
     monkeypatch.setattr(auto, "is_ordinary", lambda *_: True)
     monkeypatch.setattr(trial, "is_capturing", lambda _: False)
 
-    def set_times(factors=(1.5, 1, 1.01), **times):
+    def set_times(**times):
         def microseconds(ways, *_):
-            timings.append(ways)
-            return [[times[way()] * factor for factor in factors] for way in ways]
+            timings.append([way() for way in ways])
+            return [times[name] for name in timings[-1]]
 
         timings = []
         monkeypatch.setattr(trial, "microseconds", microseconds)
@@ -126,51 +129,67 @@ def timed_as(monkeypatch):
     return set_times
 
 
-TAKEN, LEFT = (2, 16, 16, 4096, 4096), (16, 16, 16, 512, 512)  # by the estimates, which doubt both
+TAKEN, LEFT = (2, 16, 16, 4096, 4096), (16, 16, 16, 512, 512)  # by the estimates
 
 
+@pytest.mark.parametrize("shape", [TAKEN, LEFT])
 @pytest.mark.parametrize(
-    ("shape", "hopper", "hopper_qk16", "outcome"),
+    ("hopper", "hopper_qk16", "outcome"),
     [
-        (TAKEN, 80, 90, None),
-        (TAKEN, 101, 102, auto.SHAPE),
-        (TAKEN, 85, 103, auto.SHAPE),  # which would lose on large logits
-        (TAKEN, 80, 79, None),  # too little to overrule the estimates
-        (TAKEN, 80, 70, "hopper_qk16"),
-        (LEFT, 97, 97, auto.SHAPE),
-        (LEFT, 90, 90, "hopper_qk16"),
-        (LEFT, 80, 90, None),
+        (800, 900, None),
+        (800, 820, "hopper_qk16"),
+        (970, 970, "hopper_qk16"),
+        (990, 990, auto.SHAPE),
+        (850, 1010, None),
+        (850, 1030, auto.SHAPE),  # which would lose on large logits
     ],
 )
-def test_a_timing_overrules_the_estimates_where_they_are_clearly_wrong(
-    choice, timed_as, shape, hopper, hopper_qk16, outcome
-):
-    timed_as(hopper=hopper, hopper_qk16=hopper_qk16, pytorch=100)
+def test_a_timing_decides_whatever_the_estimates_say(choice, timed_as, shape, hopper, hopper_qk16, outcome):
+    timed_as(hopper=hopper, hopper_qk16=hopper_qk16, pytorch=1000)
     found = choice(shape)
     assert (found if isinstance(found, str) else found.variant) == outcome
 
 
-@pytest.mark.parametrize(("ours", "is_taken"), [(50, True), (90, False)])
-def test_few_queries_over_many_keys_are_timed_and_must_gain_more(choice, timed_as, ours, is_taken):
-    timings = timed_as(hopper=ours, hopper_qk16=ours, pytorch=100)
-    assert (choice((1, 32, 8, 4, 16384)) != auto.SHAPE) == is_taken and len(timings) == 1
+@pytest.mark.parametrize(
+    ("shape", "size"), [((16, 64, 8, 64, 64), 64), ((1, 28, 4, 597, 597), 64), ((1, 32, 8, 4, 16384), 128)]
+)
+def test_short_calls_and_few_queries_are_taken_for_a_small_gain(choice, timed_as, shape, size):
+    timed_as(hopper=17, hopper_qk16=17, pytorch=18)
+    assert choice(shape, size=size).variant == "hopper_qk16"
 
 
-def test_an_unsteady_timing_overrules_nothing(choice, timed_as):
-    timings = timed_as((1.5, 1, 1.2), hopper=50, hopper_qk16=50, pytorch=100)
-    assert choice(LEFT) == auto.SHAPE and len(timings) == 1
+def test_a_gain_that_a_cuda_graph_would_undo_is_left(choice, timed_as):
+    timed_as(hopper=97, hopper_qk16=97, pytorch=100)
+    assert choice((1, 32, 8, 4, 4096), kernel="cudnn") != auto.SHAPE
+    assert choice((1, 32, 8, 4, 2048), kernel="math") == auto.SHAPE  # whose many launches a graph speeds up
 
 
-def test_only_doubtful_calls_are_timed_and_similar_shapes_share_a_timing(choice, timed_as):
+def test_a_clear_loser_is_not_timed(choice, timed_as):
     timings = timed_as(hopper=50, hopper_qk16=50, pytorch=100)
-    assert choice(LEFT, kernel="math").splits == "auto"
     assert choice(TAKEN, mask=((2, 16, 4096, 4096), torch.float32)) == auto.BIAS and not timings
+    assert choice(LEFT, kernel="math").splits == "auto" and timings == [["hopper", "hopper_qk16"]]
+
+
+def test_similar_shapes_share_a_timing(choice, timed_as):
+    timings = timed_as(hopper=50, hopper_qk16=50, pytorch=100)
     assert {choice((16, 16, 16, rows, rows)).variant for rows in range(481, 513)} == {"hopper_qk16"}
     assert len(timings) == 1
     choice((16, 16, 16, 513, 513))
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         choice(LEFT)
     assert len(timings) == 3
+
+
+@pytest.mark.parametrize(
+    ("samples", "count"), [([10, 10.1, 10], 3), ([30, 30, 10] + [10] * 99, 15), ([5, 10, 15] * 99, 15)]
+)
+def test_unsteady_samples_bring_more_for_a_while_and_their_median_counts(monkeypatch, samples, count):
+    stop, clock = Mock(), itertools.count(0, trial.PATIENCE_SECONDS / 4.5)
+    start = Mock(elapsed_time=Mock(side_effect=[each / 1e3 for each in samples]))
+    monkeypatch.setattr(trial, "_queue_sample", lambda *_: (start, stop))
+    monkeypatch.setattr(trial, "time", Mock(monotonic=clock.__next__))
+    assert trial.microseconds([Mock()], -1, trial.SAMPLE_MICROSECONDS) == [pytest.approx(10)]
+    assert stop.synchronize.call_count == count
 
 
 @pytest.mark.parametrize("obstacle", ["a capture", "determinism", "a recording"])

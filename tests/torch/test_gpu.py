@@ -19,7 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 # support has put the package on the path.
 from vea_torch import KeptKV, Quantizer, UnsupportedError, attention, bench, swap, variants
 from vea_torch._core import check, ffi, lib
-from vea_torch.dispatch import auto, trial, weighing
+from vea_torch.dispatch import auto, trial
 from vea_torch.flash import flash_attn_varlen_func
 
 HOPPERS = ("hopper", "hopper_qk16")
@@ -131,7 +131,10 @@ class OnHopper(unittest.TestCase):
         torch.compiler.reset()
         self.enterContext(torch.no_grad())
         # So that no test rests on a timing.
-        self.enterContext(mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, 0)))
+        self.timing_is_possible = self.enterContext(
+            mock.patch.object(trial, "is_possible", wraps=trial.is_possible)
+        )
+        self.timing_is_possible.return_value = False
 
     def test_any_keywords_give_the_bits_of_the_model(self):
         for seed in range(60):
@@ -282,7 +285,7 @@ class OnHopper(unittest.TestCase):
 
     def test_auto_times_a_doubtful_call_once_and_then_repeats_its_bits_without_waiting(self):
         tensors, graph = on_gpu((3, 11, 1100, 128)), torch.cuda.CUDAGraph()
-        self.enterContext(mock.patch.object(weighing, "DOUBTFUL_GAINS", (0, math.inf)))
+        self.timing_is_possible.return_value = mock.DEFAULT
         with mock.patch.object(trial, "microseconds", wraps=trial.microseconds) as timing:
             first = attention(*tensors, variant="auto")
             torch.cuda._sleep(SPIN_CYCLES)
@@ -302,7 +305,7 @@ class OnHopper(unittest.TestCase):
     def test_a_timing_outlives_a_way_that_lacks_memory(self):
         ways = [partial(torch.empty, size, device="cuda") for size in (1, 2**45)]
         possible, impossible = trial.microseconds(ways, torch.device("cuda", 0), 100)
-        self.assertTrue(max(possible) < min(impossible) == math.inf)
+        self.assertTrue(possible < impossible == math.inf)
 
     def test_with_no_variant_named_swap_takes_only_the_calls_that_gain(self):
         large, small = on_gpu((2, 16, 4096, 128)), on_gpu((1, 4, 64, 128))

@@ -22,8 +22,8 @@ from .weighing import Contest, Ways
 NAME = "auto"
 
 MOST_SIGNATURES = 1024
-JOB_ROWS = 64
-FEW_KEYS, FEW_PRODUCTS = 1024, 2**29  # under both of these, PyTorch too waits for the host
+JOB_ROWS = 128
+FEW_KEYS, FEW_VALUES = 256, 2**20  # within both, each multiprocessor has one short job at most
 
 ON_CPU = "auto: the tensors are not on a GPU"
 NO_ROWS = "auto: the tensors are nested, or have no rows"
@@ -86,8 +86,8 @@ def quick_reason(q: Tensor, k: Tensor) -> str | None:
     queries, keys = q_shape[-2], k_shape[-2]
     if queries == 1:
         return ONE_QUERY
-    products = q.numel() * keys  # and a job of few rows costs as much as a full one
-    if keys <= FEW_KEYS and products * max(queries, JOB_ROWS) <= FEW_PRODUCTS * queries:
+    # A job of few rows costs as much as a full one.
+    if keys <= FEW_KEYS and q.numel() * max(queries, JOB_ROWS) <= FEW_VALUES * queries:
         return LITTLE_WORK
     return None
 
@@ -156,7 +156,7 @@ def _signature(call: Call, request: Request) -> Hashable:
     return layout, q.dtype, q.get_device(), of_mask, call.is_causal, request, sdpa_settings()
 
 
-_choices: dict[Hashable, Request | str] = {}
+_choices: dict[Hashable, Request | str] = {}  # only a cache, as `choose` takes longer than a small call
 
 
 def choose_for_call(call: Call, keywords: Keywords, request: Request, ways: Ways) -> Request | str:

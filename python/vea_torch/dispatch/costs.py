@@ -1,4 +1,4 @@
-"""How long a kernel takes for a call: a sum of counts, each at a cost that was fitted to timings on an H200.
+"""Roughly how long a kernel takes: a sum of counts, each at a cost that was fitted to timings on an H200.
 
 `benchmarks/auto.py --fit` writes costs.json, which has microseconds for each kernel and each count.
 """
@@ -38,7 +38,6 @@ class Work(NamedTuple):
     is_bias: bool = False
     is_f32_bias: bool = False
     mask_has_rows: bool = False
-    mask_has_heads: bool = False
     mask_is_unaligned: bool = False  # some row does not start on a multiple of 8 values
     mask_is_odd: bool = False  # or even of 2
     is_unaligned: bool = False  # some row of Q, K or V does not start on a multiple of 8 values
@@ -93,18 +92,14 @@ def describe_work(problem: Problem, is_f32: bool, may_split: bool = True) -> Wor
     work = work._replace(is_unaligned=is_unaligned, band_is_dense=fallback.causal_alone(problem) is None)
     if mask is None:
         return work
-    axes = [
-        (size, stride) if stride else (1, 0) for size, stride in zip(mask.shape, mask.stride(), strict=True)
-    ]
-    axes = [(1, 0)] * 3 + axes
+    axes = [(size if stride else 1, stride) for size, stride in zip(mask.shape, mask.stride(), strict=True)]
     strides = [stride for size, stride in axes[:-1] if size > 1]
-    has_gaps = axes[-1][1] > 1
+    has_gaps = mask.ndim > 0 and mask.stride(-1) > 1
     return work._replace(
         mask_values=math.prod([size for size, _ in axes]),
         is_bias=mask.dtype != torch.bool,
         is_f32_bias=mask.dtype.itemsize > 2,
-        mask_has_rows=axes[-2][0] > 1,
-        mask_has_heads=axes[-3][0] > 1,
+        mask_has_rows=mask.ndim > 1 and axes[-2][0] > 1,
         mask_is_unaligned=has_gaps or any(stride % 8 != 0 for stride in strides),
         mask_is_odd=has_gaps or any(stride % 2 != 0 for stride in strides),
     )
@@ -114,105 +109,62 @@ def _pieces(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
-class Load(NamedTuple):
-    """How a kernel cuts up the work. A job takes some blocks of 64 rows through its tiles of keys."""
+def _shared_out(kernel: str, work: Work, channels: int) -> tuple[float, int]:
+    """The busiest multiprocessor's steps, and the parts into which the keys are split.
 
-    jobs: int
-    rows: int  # of all the jobs
-    parts: int  # into which it splits the keys
-
-
-def _load(kernel: str, work: Work, tiles: int) -> Load:
-    """In outline, as all these kernels do it. The fit makes up for each one's own rules."""
-    is_ours, is_fused = kernel.startswith("hopper"), kernel in ("cudnn", "flash")
-    shares_jobs = (is_ours and not work.mask_has_heads) or (is_fused and work.queries == 1)
-    groups = work.kv_heads if shares_jobs else work.heads
-    rows = _pieces(work.heads, groups) * work.queries
-    is_idle = groups * _pieces(rows, 64) < 1.6 * MULTIPROCESSORS
-    if is_ours:
-        may_split = work.may_split and not work.is_triangle and 2 * work.queries <= work.keys
-        job_rows, room = 192 if work.head_dim <= 128 else 128, MULTIPROCESSORS
+    A job takes some rows through their tiles of keys, in a step each. The fit makes up for finer rules.
+    """
+    if kernel.startswith("hopper"):
+        job_rows = 192 if channels <= 128 else 128
+        splits = work.may_split and not work.is_triangle and 2 * work.queries <= work.keys
     else:
-        may_split = shares_jobs or (kernel == "flash" and is_idle)
-        job_rows, room = 128 if is_fused and not may_split else 64, 2 * MULTIPROCESSORS
-    jobs = groups * _pieces(rows, job_rows)
-    parts = max(1, min(tiles // 2, room // jobs)) if may_split else 1
-    all_rows = groups * 64 * _pieces(rows, 64) if is_ours else jobs * min(rows, job_rows)
-    return Load(jobs * parts, all_rows * parts, parts)
-
-
-def _mask_counts(work: Work, size: str, loads: dict[str, float]) -> dict[str, float]:
-    kind = "an f32 bias" if work.is_f32_bias else "a bias" if work.is_bias else "a mask"
-    traits = [kind, f"{kind}, of {size}"]
-    traits += [f"{kind} by rows"] if work.mask_has_rows else []
-    traits += [f"{kind} that is unaligned"] if work.mask_is_unaligned else []
-    traits += ["odd strides"] if work.mask_is_odd else []
-    found = {f"{name} with {trait}": loads[name] for name in ("steps", "tiles") for trait in traits}
-    found |= {f"{name} with {kind}": loads[name] for name in ("calls", "jobs", "q values", "kv values")}
-    found |= {
-        f"values of {kind}": work.mask_values / 1e6,
-        "tiles of a row with any mask": _pieces(work.keys, TILE_KEYS),
-    }
-    if work.mask_is_unaligned:
-        found["unaligned values"] = work.mask_values / 1e6
-    return found
+        job_rows, splits = 128 if kernel in ("cudnn", "flash") else 64, kernel == "flash" or work.queries == 1
+    jobs = work.kv_heads if work.queries == 1 else work.heads * _pieces(work.queries, job_rows)
+    tiles = _pieces(work.keys, TILE_KEYS)
+    seen_tiles = min(tiles, work.seen_keys / TILE_KEYS + 0.5)
+    parts = max(1, min(tiles // 2, MULTIPROCESSORS // jobs)) if splits else 1
+    if work.is_triangle:  # the others may wait for the longest job
+        return max(jobs / MULTIPROCESSORS * seen_tiles, tiles) / parts, parts
+    return _pieces(jobs * parts, MULTIPROCESSORS) * seen_tiles / parts, parts
 
 
 def counts(kernel: str, work: Work) -> dict[str, float]:
-    """Values and scores are in millions. Jobs, steps and blocks' tiles are the busiest multiprocessor's."""
-    all_tiles, is_ours = _pieces(work.keys, TILE_KEYS), kernel.startswith("hopper")
+    """Values and products are in millions."""
+    is_ours, tiles = kernel.startswith("hopper"), _pieces(work.keys, TILE_KEYS)
     if work.band_is_dense and not is_ours:
         values = max(work.mask_values, work.queries * work.keys)
         work = work._replace(seen_keys=work.keys, is_triangle=False, mask_values=values, mask_has_rows=True)
-    widest = max(work.head_dim, work.v_dim)
-    channels = 64 if widest <= 64 else 128 if widest <= 128 else 192 if widest <= 192 and not is_ours else 256
-    size = str(channels)
-    jobs, rows, parts = _load(kernel, work, all_tiles)
-    steps_a_job = min(_pieces(all_tiles, parts), work.seen_keys / TILE_KEYS / parts + 0.5)
-    share = jobs / MULTIPROCESSORS
-    waves = (
-        max(share, all_tiles / parts / steps_a_job) if work.is_triangle else _pieces(jobs, MULTIPROCESSORS)
-    )
-    is_even = is_ours and not work.is_triangle  # as the last jobs are cut up
-    busy_blocks = _pieces(rows, 64 * MULTIPROCESSORS) if is_even else waves * rows / (64 * jobs)
-    q_values = work.heads * work.queries * channels / 1e6
-    kv_values = work.kv_heads * all_tiles * TILE_KEYS * channels / 1e6
-    steps, tiles = waves * steps_a_job, busy_blocks * steps_a_job
-    found = {"calls": 1, "jobs": waves, "q values": q_values, "kv values": kv_values}
-    if work.mask_values:
-        found |= _mask_counts(work, size, found | {"steps": steps, "tiles": tiles})
-    found |= {
-        f"steps of {size}": steps,
-        f"tiles of {size}": tiles,
-        f"mean steps of {size}": share * steps_a_job,
-        "channels": channels,
-        "kv heads": work.kv_heads,
-        "kv rows": kv_values / channels,
-        "kv values of the first jobs": kv_values / waves,
-        "scores times channels": work.heads * work.queries * work.seen_keys * channels / 1e6,
-        "mean steps times head size": share * steps_a_job * _pieces(work.head_dim, 32) * (3 - min(2, parts)),
-        "last tiles that are cut": waves * min(1, work.keys % TILE_KEYS),
-        "splits": min(1, parts - 1),
-        "merged values": q_values * (parts - 1),
+    channels = 64 * _pieces(max(work.head_dim, work.v_dim), 64)
+    channels = 256 if is_ours and channels == 192 else channels
+    steps, parts = _shared_out(kernel, work, channels)
+    rows, keys = 64 * _pieces(work.queries, 64), min(tiles * TILE_KEYS, work.seen_keys + TILE_KEYS // 2)
+    found = {
+        "calls": 1,
+        "q values": work.heads * work.queries * channels / 1e6,
+        "kv values": work.kv_heads * tiles * TILE_KEYS * channels / 1e6,
+        "steps times channels": steps * channels,
     }
-    if work.is_triangle:  # the others may wait for the longest job
-        found |= {
-            "channels of the longest job": all_tiles * channels,
-            "causal jobs": waves,
-            "causal steps": steps,
-        }
     if work.is_f32 or (is_ours and work.is_unaligned):  # which a slower quantizer reads
-        names = (
-            "calls",
-            "q values",
-            "kv values",
-            "kv rows",
-            "kv heads",
-            "channels",
-            "kv values of the first jobs",
-        )
-        found |= {f"f32 {name}": found[name] for name in names}
-        found |= {"f32 q rows": q_values / channels, "f32 tiles of a row": all_tiles}
+        found |= {f"f32 {name}": count for name, count in found.items()}
+    found |= {
+        "steps": steps,
+        "splits": min(1, parts - 1),
+        "products": work.heads * rows * keys * channels / 1e6,
+        "causal tiles times channels": tiles * channels if work.is_triangle else 0,
+    }
+    if work.mask_values:
+        kind = "an f32 bias" if work.is_f32_bias else "a bias" if work.is_bias else "a mask"
+        of_mask = {
+            "calls": 1,
+            "values": work.mask_values / 1e6,
+            "tiles": tiles,
+            "steps": steps,
+            "steps times channels over 128": steps * channels if channels > 128 else 0,
+            "steps by rows": steps if work.mask_has_rows else 0,
+            "unaligned steps": steps if work.mask_is_unaligned else 0,
+            "odd steps": steps if work.mask_is_odd else 0,
+        }
+        found |= {f"{kind}: {name}": count for name, count in of_mask.items()}
     return found
 
 

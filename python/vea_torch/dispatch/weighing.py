@@ -1,6 +1,7 @@
 """Which is faster at some work: vea, and with which kernel, or PyTorch.
 
-Estimates decide the clear cases. A doubtful one is timed, once for all shapes that round alike.
+A timing decides, once for all shapes that round alike. Estimates spare it the clear losers, and stand in for
+it where nothing can be timed.
 """
 
 import functools
@@ -17,14 +18,13 @@ from . import costs, trial
 
 WIDE = "hopper_qk16"
 
-DOUBTFUL_GAINS = 0.55, 2.5  # between these, the estimates may be on the wrong side
-LEAST_ESTIMATED_GAIN, LEAST_TIMED_GAIN = 1.15, 1.02
-LEAST_FP32_GAIN = 1.25  # as that kernel's time can differ so much between launches
-LEAST_INT8_GAIN = 1.05  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
-MOST_WIDE_LOSS = 1.015  # to PyTorch, as the guard gives most of a real model's heads 16 bits
-MOST_LOSS = 1.04  # that a timing forgives the estimates' choice, so that its noise seldom changes the bits
-MOST_SPREAD = 1.1  # between the two best samples of a timing
-HOST_MICROSECONDS = 30  # no call is quicker than the host's work for it
+DOUBTFUL_GAINS = 0.45, 2.5  # between these, the estimates may be on the wrong side
+LEAST_TIMED_GAIN = 1.02
+LEAST_ESTIMATED_GAIN, UNSURE_MICROSECONDS = 1.08, 10  # the estimates are worst on short calls
+LEAST_INT8_GAIN = 1.04  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
+MOST_WIDE_LOSS = 1.02  # to PyTorch, as the guard gives most of a real model's heads 16 bits
+GAPS = {"cudnn": 0.6, "flash": 1.5, "efficient": 1, "math": 12, "short chain": 1.7, "long chain": 5}
+"""Microseconds between a call's launches, which it takes on a stream and saves in a CUDA graph."""
 
 
 class Contest(NamedTuple):
@@ -57,8 +57,7 @@ def _fastest(times: Times, request: Request, least_gain: float) -> Request | Non
     our_time = times.asked
     if _may_widen(request) and times.wide < our_time * LEAST_INT8_GAIN:
         request, our_time = request._replace(variant=WIDE), times.wide
-    limit = max(our_time * least_gain, times.wide / MOST_WIDE_LOSS, HOST_MICROSECONDS)
-    return request if times.pytorch >= limit else None
+    return request if times.pytorch >= max(our_time * least_gain, times.wide / MOST_WIDE_LOSS) else None
 
 
 def _estimates(contest: Contest) -> Times:
@@ -66,47 +65,36 @@ def _estimates(contest: Contest) -> Times:
     return Times(*[costs.microseconds(kernel, work) for kernel in (ours, WIDE, theirs)])
 
 
-def _expected(contest: Contest, times: Times) -> Request | None:
-    return None if contest.work.is_in_fp32() else _fastest(times, contest.request, LEAST_ESTIMATED_GAIN)
-
-
 def by_estimates(contest: Contest) -> Request | None:
     """What vea should run, or None for PyTorch."""
-    return _expected(contest, _estimates(contest))
-
-
-def _is_doubtful(contest: Contest, times: Times) -> bool:
-    builds_a_mask = contest.work.band_is_dense  # which the estimates leave out
-    if contest.work.is_in_fp32():  # which has no estimate, and shares out long keys better than cuDNN does
-        may_gain = contest.work.queries > 1 and times.pytorch > HOST_MICROSECONDS
-        return may_gain or builds_a_mask or contest.theirs in ("math", "efficient")
-    least, most = (gain * max(min(times.asked, times.wide), HOST_MICROSECONDS) for gain in DOUBTFUL_GAINS)
-    return times.pytorch < most and (times.pytorch > least or builds_a_mask)
-
-
-def _timed(ways: Ways, request: Request, device: torch.device, expected: Times) -> Times | None:
-    """None if the samples disagree, as they do on a GPU that others use too."""
-    asked = wide = functools.partial(ways.by_vea, request)
-    if request.variant != WIDE:
-        wide = functools.partial(ways.by_vea, request._replace(variant=WIDE, quantizer=DEFAULTS))
-    samples = [
-        sorted(each) for each in trial.microseconds((asked, wide, ways.by_pytorch), device, min(expected))
-    ]
-    is_steady = all(each[1] <= each[0] * MOST_SPREAD for each in samples)
-    return Times(*[each[0] for each in samples]) if is_steady else None
-
-
-def _corrected(choice: Request | None, contest: Contest, times: Times) -> Request | None:
-    request = contest.request
-    best = _fastest(times, request, LEAST_FP32_GAIN if contest.work.is_in_fp32() else LEAST_TIMED_GAIN)
-    if best is None:
+    if contest.work.is_in_fp32():
         return None
-    least = min(times.asked, times.wide) if _may_widen(request) else times.asked
-    own = times.pytorch if choice is None else times.asked if choice == request else times.wide
-    return choice if own <= min(least * MOST_LOSS, times.pytorch) else best
+    asked, wide, pytorch = _estimates(contest)
+    return _fastest(Times(asked, wide, pytorch - UNSURE_MICROSECONDS), contest.request, LEAST_ESTIMATED_GAIN)
 
 
 _estimates_once = functools.lru_cache(maxsize=256)(_estimates)  # a call that vea refuses settles nothing
+
+
+def _by_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | None:
+    work, request, _, theirs = contest
+    estimates = _estimates_once(contest)
+    gain = 1 if work.is_in_fp32() else estimates.pytorch / min(estimates.asked, estimates.wide)
+    if gain < DOUBTFUL_GAINS[0] and not work.band_is_dense:  # the estimates leave out building that mask
+        return None
+    asked = wide = functools.partial(ways.by_vea, request)
+    if request.variant != WIDE:
+        wide = functools.partial(ways.by_vea, request._replace(variant=WIDE, quantizer=DEFAULTS))
+    if gain > DOUBTFUL_GAINS[1]:  # where PyTorch may need seconds, and all the memory
+        times = [*trial.microseconds((asked, wide), device, min(estimates)), estimates.pytorch]
+    else:
+        times = trial.microseconds((asked, wide, ways.by_pytorch), device, min(estimates))
+    # The choice must hold on a stream and in a graph, so the gaps count by half.
+    ours = "long chain" if work.is_bias or work.is_f32 else "short chain"
+    halfway = [time - GAPS[name] / 2 for time, name in zip(times, (ours, ours, theirs), strict=True)]
+    return _fastest(Times(*halfway), request, LEAST_TIMED_GAIN)
+
+
 _choices: dict[Hashable, Request | None] = {}  # for good, so that a call keeps its bits
 
 
@@ -116,9 +104,5 @@ def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -
     kind = contest, device, sdpa_settings()
     if kind in _choices:
         return _choices[kind]
-    times = _estimates_once(contest)
-    choice = _expected(contest, times)
-    if _is_doubtful(contest, times) and trial.is_possible(device):
-        timed = _timed(ways, contest.request, device, times)
-        choice = choice if timed is None else _corrected(choice, contest, timed)
+    choice = _by_timing(contest, device, ways) if trial.is_possible(device) else by_estimates(contest)
     return _choices.setdefault(kind, choice)
