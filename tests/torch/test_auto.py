@@ -178,6 +178,9 @@ def test_similar_shapes_share_a_timing(choice, timed_as):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         choice(LEFT)
     assert len(timings) == 3
+    for rows in range(488, 513, 8):
+        choice((16, 16, 16, rows, rows), mask=((16, 1, rows, rows), torch.bool))
+    assert len(timings) == 4
 
 
 @pytest.mark.parametrize(

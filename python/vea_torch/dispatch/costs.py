@@ -16,7 +16,7 @@ from ..problem.types import Pattern, Problem
 FILE = Path(__file__).with_name("costs.json")
 COSTS: dict[str, dict[str, float]] = json.loads(FILE.read_text("utf-8"))
 MULTIPROCESSORS, TILE_KEYS = 132, 128
-ROUNDED_SIZES = "heads", "kv_heads", "queries", "keys", "seen_keys", "mask_values"
+ROUNDED_SIZES = "heads", "kv_heads", "queries", "keys", "seen_keys", "masks"
 FP32_CHANNELS, FP32_ROWS = 16, 16  # as in guard.h
 
 
@@ -34,7 +34,7 @@ class Work(NamedTuple):
     is_triangle: bool = False  # so that jobs differ in length
     may_split: bool = True
     # The host cannot know which tiles a mask hides, so each counts as seen in part.
-    mask_values: int = 0
+    masks: int = 0  # for different sequences or heads
     is_bias: bool = False
     is_f32_bias: bool = False
     mask_has_rows: bool = False
@@ -96,7 +96,7 @@ def describe_work(problem: Problem, is_f32: bool, may_split: bool = True) -> Wor
     strides = [stride for size, stride in axes[:-1] if size > 1]
     has_gaps = mask.ndim > 0 and mask.stride(-1) > 1
     return work._replace(
-        mask_values=math.prod([size for size, _ in axes]),
+        masks=math.prod([size for size, _ in axes[:-2]]),
         is_bias=mask.dtype != torch.bool,
         is_f32_bias=mask.dtype.itemsize > 2,
         mask_has_rows=mask.ndim > 1 and axes[-2][0] > 1,
@@ -132,8 +132,9 @@ def counts(kernel: str, work: Work) -> dict[str, float]:
     """Values and products are in millions."""
     is_ours, tiles = kernel.startswith("hopper"), _pieces(work.keys, TILE_KEYS)
     if work.band_is_dense and not is_ours:
-        values = max(work.mask_values, work.queries * work.keys)
-        work = work._replace(seen_keys=work.keys, is_triangle=False, mask_values=values, mask_has_rows=True)
+        work = work._replace(
+            seen_keys=work.keys, is_triangle=False, masks=max(work.masks, 1), mask_has_rows=True
+        )
     channels = 64 * _pieces(max(work.head_dim, work.v_dim), 64)
     channels = 256 if is_ours and channels == 192 else channels
     steps, parts = _shared_out(kernel, work, channels)
@@ -152,11 +153,11 @@ def counts(kernel: str, work: Work) -> dict[str, float]:
         "products": work.heads * rows * keys * channels / 1e6,
         "causal tiles times channels": tiles * channels if work.is_triangle else 0,
     }
-    if work.mask_values:
+    if work.masks:
         kind = "an f32 bias" if work.is_f32_bias else "a bias" if work.is_bias else "a mask"
         of_mask = {
             "calls": 1,
-            "values": work.mask_values / 1e6,
+            "values": work.masks * (work.queries if work.mask_has_rows else 1) * work.keys / 1e6,
             "tiles": tiles,
             "steps": steps,
             "steps times channels over 128": steps * channels if channels > 128 else 0,
