@@ -183,6 +183,13 @@ def test_similar_shapes_share_a_timing(choice, timed_as):
     assert len(timings) == 4
 
 
+def test_a_shape_that_takes_pytorch_a_second_wave_of_jobs_has_a_timing_of_its_own(choice, timed_as):
+    timings = timed_as(hopper=50, hopper_qk16=50, pytorch=100)
+    for rows, count in ((8200, 1), (66 * 128, 1), (66 * 128 + 1, 2), (8700, 2)):
+        choice((1, 2, 2, rows, rows))
+        assert len(timings) == count
+
+
 @pytest.mark.parametrize(
     ("samples", "count"), [([10, 10.1, 10], 3), ([30, 30, 10] + [10] * 99, 15), ([5, 10, 15] * 99, 15)]
 )

@@ -22,7 +22,6 @@ from .weighing import Contest, Ways
 NAME = "auto"
 
 MOST_SIGNATURES = 1024
-JOB_ROWS = 128
 FEW_KEYS, FEW_VALUES = 256, 2**20  # within both, each multiprocessor has one short job at most
 
 ON_CPU = "auto: the tensors are not on a GPU"
@@ -87,7 +86,7 @@ def quick_reason(q: Tensor, k: Tensor) -> str | None:
     if queries == 1:
         return ONE_QUERY
     # A job of few rows costs as much as a full one.
-    if keys <= FEW_KEYS and q.numel() * max(queries, JOB_ROWS) <= FEW_VALUES * queries:
+    if keys <= FEW_KEYS and q.numel() * max(queries, costs.JOB_ROWS) <= FEW_VALUES * queries:
         return LITTLE_WORK
     return None
 

@@ -16,6 +16,7 @@ from ..problem.types import Pattern, Problem
 FILE = Path(__file__).with_name("costs.json")
 COSTS: dict[str, dict[str, float]] = json.loads(FILE.read_text("utf-8"))
 MULTIPROCESSORS, TILE_KEYS = 132, 128
+JOB_ROWS = 128  # in cuDNN and the flash kernel
 ROUNDED_SIZES = "heads", "kv_heads", "queries", "keys", "seen_keys", "masks"
 FP32_CHANNELS, FP32_ROWS = 16, 16  # as in guard.h
 
@@ -46,6 +47,10 @@ class Work(NamedTuple):
     def rounded(self) -> "Work":
         sizes: Any = {name: _rounded(getattr(self, name)) for name in ROUNDED_SIZES}
         return self._replace(**sizes)
+
+    def few_waves(self) -> int:
+        """Of PyTorch's jobs. Up to this limit, one more costs it more than rounding may hide."""
+        return min(8, _pieces(self.heads * _pieces(self.queries, JOB_ROWS), MULTIPROCESSORS))
 
     def is_in_fp32(self) -> bool:
         """The guard gives all of such work to its slow FP32 kernel, of which the costs know nothing."""
@@ -118,7 +123,8 @@ def _shared_out(kernel: str, work: Work, channels: int) -> tuple[float, int]:
         job_rows = 192 if channels <= 128 else 128
         splits = work.may_split and not work.is_triangle and 2 * work.queries <= work.keys
     else:
-        job_rows, splits = 128 if kernel in ("cudnn", "flash") else 64, kernel == "flash" or work.queries == 1
+        job_rows = JOB_ROWS if kernel in ("cudnn", "flash") else 64
+        splits = kernel == "flash" or work.queries == 1
     jobs = work.kv_heads if work.queries == 1 else work.heads * _pieces(work.queries, job_rows)
     tiles = _pieces(work.keys, TILE_KEYS)
     seen_tiles = min(tiles, work.seen_keys / TILE_KEYS + 0.5)

@@ -100,8 +100,8 @@ _choices: dict[Hashable, Request | None] = {}  # for good, so that a call keeps 
 
 def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | None:
     """A timing raises what `ways` raise, such as vea's refusal of dropout."""
-    contest = contest._replace(work=contest.work.rounded())
-    kind = contest, device, sdpa_settings()
+    waves, contest = contest.work.few_waves(), contest._replace(work=contest.work.rounded())
+    kind = contest, waves, device, sdpa_settings()
     if kind in _choices:
         return _choices[kind]
     choice = _by_timing(contest, device, ways) if trial.is_possible(device) else by_estimates(contest)
