@@ -16,6 +16,14 @@ VECTOR_INLINE ints look_up_64(const int32_t *table, ints index) {
     return (ints)_mm256_i32gather_epi32(table, (__m256i)index, 4);
 }
 
+VECTOR_INLINE ints lane_numbers(void) {
+    return (ints){0, 1, 2, 3, 4, 5, 6, 7};
+}
+
+VECTOR_INLINE floats gather_floats(const float *from, words index) {
+    return _mm256_i32gather_ps(from, (__m256i)index, 4);
+}
+
 /* Lane i's sign is bit i. */
 VECTOR_INLINE uint32_t sign_bits(floats x) {
     return (uint32_t)_mm256_movemask_ps(x);

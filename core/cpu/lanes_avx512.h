@@ -21,6 +21,14 @@ VECTOR_INLINE ints look_up_64(const int32_t *table, ints index) {
                                          high);
 }
 
+VECTOR_INLINE ints lane_numbers(void) {
+    return (ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
+VECTOR_INLINE floats gather_floats(const float *from, words index) {
+    return _mm512_i32gather_ps((__m512i)index, from, 4);
+}
+
 VECTOR_INLINE uint32_t sign_bits(floats x) {
     return _mm512_movepi32_mask((__m512i)x);
 }

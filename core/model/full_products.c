@@ -14,7 +14,6 @@
 #include "tensor/scalar.h"
 
 enum { STEP = VEA_WIDE_STEP, ROWS = VEA_GUARD_ROWS, MOST_PARTS = 3, LANES = 16 };
-enum { NO_EXPONENT = -1000 }; /* of zero, so that no product with it leads a sum */
 
 static const float f16_weight = 0x1p15F;
 
@@ -25,7 +24,7 @@ VEA_ALWAYS_INLINE int32_t take_apart(float x, int32_t least_exponent, float *sig
     const bool counts = (x != 0) & (own < 128);
     const float product = x * vea_power_of_two(1 - exponent) / 2;
     *significand = vea_f32_from_bits(vea_f32_bits(product) & -(uint32_t)counts);
-    return counts ? exponent : NO_EXPONENT;
+    return counts ? exponent : VEA_NO_EXPONENT;
 }
 
 /* A term in units of 2^(top - VEA_MMA_KEPT_BITS), cut toward zero. */
@@ -36,20 +35,20 @@ VEA_ALWAYS_INLINE int32_t units_of(float significand, int32_t exponent, int32_t 
                                        << 23));
 }
 
-static void add_plainly(float *restrict sums, int32_t rows, const vea_left_part *restrict a,
-                        const vea_right_part *restrict b) {
+static void add_sixteen(float *restrict sums, const vea_run_part *restrict a,
+                        const vea_run_part *restrict b) {
 #pragma omp simd
-    for (int32_t row = 0; row < rows; row++) {
+    for (int32_t row = 0; row < LANES; row++) {
         float significand;
         const int32_t exponent = take_apart(sums[row], VEA_F32_LEAST_EXPONENT, &significand);
         int32_t top = exponent > VEA_F32_LEAST_EXPONENT ? exponent : VEA_F32_LEAST_EXPONENT, units = 0;
 #pragma GCC unroll 16
         for (int32_t i = 0; i < STEP; i++)
-            top = a->exponents[i][row] + b->exponents[i] > top ? a->exponents[i][row] + b->exponents[i] : top;
+            top = vea_max(a[i].exponents[row] + b->exponents[i], top);
 #pragma GCC unroll 16
         for (int32_t i = 0; i < STEP; i++)
-            units += units_of(a->significands[i][row] * b->significands[i],
-                              a->exponents[i][row] + b->exponents[i], top);
+            units += units_of(a[i].significands[row] * b->significands[i],
+                              a[i].exponents[row] + b->exponents[i], top);
         const double exact = ((double)units + units_of(significand, exponent, top)) /
                              (1 << VEA_MMA_KEPT_BITS) * vea_power_of_two(top / 2) *
                              vea_power_of_two(top - top / 2);
@@ -60,17 +59,17 @@ static void add_plainly(float *restrict sums, int32_t rows, const vea_left_part 
     }
 }
 
-typedef struct number_format {
-    int32_t parts, least_exponent;
-    bool is_weight;
-} number_format;
+static void add_plainly(float *sums, int32_t rows, const vea_run_part *a, const vea_run_part *b) {
+    for (int32_t row = 0; row < rows; row += LANES)
+        add_sixteen(sums + row, a + row, b);
+}
 
-static number_format format_of(const vea_q_tile *q_tile, bool is_weight) {
+static vea_part_format format_of(const vea_q_tile *q_tile, bool is_weight) {
     const int32_t type = q_tile->launch->wide_k.type;
     const int32_t parts = type == VEA_FLOATS_F32 ? MOST_PARTS : 1;
-    return (number_format){is_weight ? 2 : parts,
-                           type == VEA_FLOATS_F16 ? VEA_F16_LEAST_EXPONENT : VEA_F32_LEAST_EXPONENT,
-                           is_weight};
+    return (vea_part_format){is_weight ? 2 : parts,
+                             type == VEA_FLOATS_F16 ? VEA_F16_LEAST_EXPONENT : VEA_F32_LEAST_EXPONENT,
+                             is_weight, is_weight && type == VEA_FLOATS_F16 ? f16_weight : 1};
 }
 
 /* Of a weight, or what is left of one. Adding a large number rounds off the bits that f16 lacks. */
@@ -80,82 +79,71 @@ VEA_ALWAYS_INLINE float rounded_to_f16(float x) {
     return (x + large) - large;
 }
 
-/* Takes part number `part` from each of the `rests`. Says whether any of them counts. */
-VEA_ALWAYS_INLINE bool take_part(number_format format, int32_t part, float *restrict rests, int32_t count,
-                                 float *restrict significands, int32_t *restrict exponents) {
+static uint32_t split_plainly(vea_part_format format, const float *values, int32_t stride, int32_t count,
+                              vea_run_part *parts, int64_t pitch) {
     const bool is_f16 = format.least_exponent == VEA_F16_LEAST_EXPONENT;
-    const uint32_t rounds = part > 0 || format.is_weight;
-    int32_t counts = 0;
-#pragma omp simd reduction(| : counts)
-    for (int32_t i = 0; i < count; i++) {
-        const uint32_t bits = vea_f32_bits(rests[i]);
-        const float as_bf16 = vea_f32_from_bits((bits + rounds * (0x7fff + (bits >> 16 & 1))) & 0xffff0000U);
-        const float taken = is_f16 ? rounded_to_f16(rests[i]) : as_bf16;
-        rests[i] -= taken;
-        exponents[i] = take_apart(taken, format.least_exponent, &significands[i]);
-        counts |= exponents[i] != NO_EXPONENT;
+    uint32_t counting = 0;
+    for (int64_t i = 0; i < LANES; i++) {
+        float rest = i < count ? values[i * stride] * format.factor : 0;
+        for (int32_t part = 0; part < format.parts; part++) {
+            const uint32_t bits = vea_f32_bits(rest);
+            const uint32_t half = part > 0 || format.is_weight ? 0x7fff + (bits >> 16 & 1) : 0;
+            const float taken =
+                is_f16 ? rounded_to_f16(rest) : vea_f32_from_bits((bits + half) & 0xffff0000U);
+            vea_run_part *own = &parts[part * pitch];
+            own->exponents[i] = take_apart(taken, format.least_exponent, &own->significands[i]);
+            counting |= (uint32_t)(own->exponents[i] != VEA_NO_EXPONENT) << part;
+            rest -= taken;
+        }
     }
-    return counts;
+    return counting;
 }
 
-/* One side of a product. Term t of its line n is values[t * step + n * stride] * factor. */
+/* One side of a product. Term t of its line n is values[t * step + n * stride]. */
 typedef struct operand {
     const float *values;
     int32_t lines, step, stride;
-    number_format format;
-    float factor;
+    vea_part_format format;
 } operand;
 
 /* Sets a run of sums for each line of `each`, with a lane for each line of `across`. The instruction is the
  * same for either side, so only the order of the parts tells which is Q or P. */
-VEA_ALWAYS_INLINE void multiply_across(float *sums, int64_t pitch, const operand across, const operand each,
-                                       int32_t all_terms, bool across_is_left) {
-    static vea_parts_step *const by_path[] =
-        VEA_BY_PATH(add_plainly, vea_add_parts_avx2, vea_add_parts_avx512);
-    vea_parts_step *const add_step = by_path[vea_cpu_path_in_use()];
+static void multiply_lines(float *sums, int64_t pitch, const operand across, const operand each,
+                           int32_t all_terms, bool across_is_left) {
+    static vea_parts_split *const splits[] =
+        VEA_BY_PATH(split_plainly, vea_split_parts_avx2, vea_split_parts_avx512);
+    static vea_parts_step *const steps[] = VEA_BY_PATH(add_plainly, vea_add_parts_avx2, vea_add_parts_avx512);
+    vea_parts_split *const split = splits[vea_cpu_path_in_use()];
+    vea_parts_step *const add_step = steps[vea_cpu_path_in_use()];
     const int32_t lanes = (int32_t)vea_pieces(across.lines, LANES) * LANES;
     const int32_t left_parts = (across_is_left ? across : each).format.parts,
                   right_parts = (across_is_left ? each : across).format.parts;
+    vea_run_part a[MOST_PARTS * ROWS], b[MOST_PARTS];
     for (int32_t line = 0; line < each.lines; line++)
         memset(sums + line * pitch, 0, lanes * sizeof(float));
     for (int32_t first = 0; first < all_terms; first += STEP) {
         const int32_t terms = vea_min(all_terms - first, STEP);
-        vea_left_part a[MOST_PARTS];
-        bool a_counts[MOST_PARTS] = {0};
-        for (int32_t term = 0; term < STEP; term++) {
-            float rests[ROWS] = {0};
-            for (int32_t line = 0; line < across.lines && term < terms; line++)
-                rests[line] =
-                    across.values[(first + term) * across.step + line * across.stride] * across.factor;
-            for (int32_t i = 0; i < across.format.parts; i++)
-                a_counts[i] |=
-                    take_part(across.format, i, rests, lanes, a[i].significands[term], a[i].exponents[term]);
-        }
+        uint32_t a_counts = 0;
+        for (int32_t line = 0; line < lanes; line += LANES)
+            for (int32_t term = 0; term < STEP; term++)
+                a_counts |=
+                    split(across.format, across.values + (first + term) * across.step + line * across.stride,
+                          across.stride, term < terms ? across.lines - line : 0, &a[line + term], ROWS);
         for (int32_t line = 0; line < each.lines; line++) {
-            float rests[STEP] = {0};
-            vea_right_part b[MOST_PARTS];
-            bool b_counts[MOST_PARTS] = {0};
-            for (int32_t term = 0; term < terms; term++)
-                rests[term] = each.values[(first + term) * each.step + line * each.stride] * each.factor;
-            for (int32_t i = 0; i < each.format.parts; i++)
-                b_counts[i] = take_part(each.format, i, rests, STEP, b[i].significands, b[i].exponents);
+            const uint32_t b_counts = split(each.format, each.values + first * each.step + line * each.stride,
+                                            each.step, terms, b, 1);
             for (int32_t j = 0; j < right_parts; j++) {
                 /* A step of zeros only turns -0 into 0, which the next one would too. */
                 const bool is_last = first + terms == all_terms && j + 1 == right_parts;
                 for (int32_t i = 0; i < left_parts && i + j < MOST_PARTS; i++) {
                     const int32_t of_a = across_is_left ? i : j, of_b = across_is_left ? j : i;
-                    if (is_last || (a_counts[of_a] && b_counts[of_b]))
-                        add_step(sums + line * pitch, lanes, &a[of_a], &b[of_b]);
+                    if (is_last || a_counts >> of_a & b_counts >> of_b & 1)
+                        add_step(sums + line * pitch, lanes, a + of_a * ROWS, b + of_b);
                 }
             }
         }
     }
 }
-
-VEA_ON_EVERY_PATH(multiply_lines, multiply_across,
-                  (float *sums, int64_t pitch, operand across, operand each, int32_t terms,
-                   bool across_is_left),
-                  (sums, pitch, across, each, terms, across_is_left))
 
 /* Sets the rows of `sums`, which has a line for each column. A few rows would leave most lanes empty, so then
  * the columns take them. */
@@ -176,15 +164,15 @@ static void multiply(vea_line *sums, int32_t first_row, operand rows, operand co
     }
 }
 
-static operand rows_of(vea_line *lines, vea_span rows, number_format format, float factor) {
-    return (operand){&lines[0][rows.from], rows.to - rows.from, VEA_Q_TILE_ROWS, 1, format, factor};
+static operand rows_of(vea_line *lines, vea_span rows, vea_part_format format) {
+    return (operand){&lines[0][rows.from], rows.to - rows.from, VEA_Q_TILE_ROWS, 1, format};
 }
 
 void vea_full_scores(vea_q_tile *q_tile, vea_span rows) {
-    const number_format format = format_of(q_tile, false);
+    const vea_part_format format = format_of(q_tile, false);
     const int32_t channels = q_tile->launch->head_dim;
-    const operand keys = {q_tile->wide_k[0], q_tile->real_keys, 1, VEA_MAX_CHANNELS, format, 1};
-    multiply(q_tile->qk, rows.from, rows_of(q_tile->wide_q, rows, format, 1), keys, channels);
+    const operand keys = {q_tile->wide_k[0], q_tile->real_keys, 1, VEA_MAX_CHANNELS, format};
+    multiply(q_tile->qk, rows.from, rows_of(q_tile->wide_q, rows, format), keys, channels);
     /* What is not finite was left out. An infinity's later parts are NaN. */
     for (int32_t channel = 0; channel < channels; channel++) {
         bool queries_are_finite = true;
@@ -201,10 +189,10 @@ void vea_full_scores(vea_q_tile *q_tile, vea_span rows) {
 
 void vea_full_values(vea_q_tile *q_tile, vea_span rows, vea_line *weights) {
     const bool is_f16 = q_tile->launch->wide_k.type == VEA_FLOATS_F16;
-    const float factor = is_f16 ? f16_weight : 1;
+    const float factor = format_of(q_tile, true).factor;
     const int32_t channels = q_tile->launch->v_dim;
-    const operand values = {q_tile->wide_v[0], channels, VEA_MAX_CHANNELS, 1, format_of(q_tile, false), 1};
-    multiply(q_tile->pv, rows.from, rows_of(weights, rows, format_of(q_tile, true), factor), values,
+    const operand values = {q_tile->wide_v[0], channels, VEA_MAX_CHANNELS, 1, format_of(q_tile, false)};
+    multiply(q_tile->pv, rows.from, rows_of(weights, rows, format_of(q_tile, true)), values,
              q_tile->real_keys);
     for (int32_t channel = 0; channel < channels && is_f16; channel++)
         for (int32_t row = rows.from; row < rows.to; row++)

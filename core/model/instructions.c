@@ -29,18 +29,22 @@
 
 /* ---- The special-function unit ---- */
 
-/* The hardware's squarer, which drops the low bits of each partial product of the 17-bit x. */
-static int64_t rough_square(int32_t x) {
-    int32_t sum = 0;
-    for (int32_t bit = 0; bit < 17; bit++)
-        sum += (x >> bit & 1) * (x >> (18 - bit));
-    return sum >> 1;
+/* The hardware's squarer. It sums the products of the 17-bit x's bits, but those under 2^18, so the square of
+ * the high 8 bits is whole, and that of the low 9 is lost. */
+static int64_t rough_square(uint32_t x) {
+    const uint32_t high = x >> 9, low = x & 511;
+    uint32_t across = 0;
+#pragma GCC unroll 8
+    for (uint32_t bit = 1; bit < 8; bit++)
+        across += (high >> bit & 1) * (low >> (9 - bit));
+    return high * high / 2 + across;
 }
 
 /* The piece's value, a 24-bit integer, times 2^exponent. A subnormal result is flushed. */
 static float interpolate(const vea_quadratic *piece, int64_t offset, int64_t square, int32_t exponent) {
     const int64_t significand = (piece->constant + piece->linear * offset + piece->square * square) >> 15;
-    const double result = ldexp((double)significand, exponent);
+    const double result =
+        (double)significand * vea_power_of_two(exponent / 2) * vea_power_of_two(exponent - exponent / 2);
     return result < FLT_MIN ? 0.0F : result > FLT_MAX ? INFINITY : (float)result;
 }
 
@@ -48,7 +52,7 @@ float vea_ex2(float x) {
     if (isnan(x))
         return NAN;
     /* Fixed point with 23 fraction bits, negated by ones' complement unless it is whole. */
-    int32_t fixed = (int32_t)(fminf(fabsf(x), 200.0F) * 0x1p23F);
+    int32_t fixed = (int32_t)((fabsf(x) < 200 ? fabsf(x) : 200) * 0x1p23F);
     if (x < 0)
         fixed = fixed & 0x7fffff ? ~fixed : -fixed;
     const int32_t offset = fixed & 0x1ffff;

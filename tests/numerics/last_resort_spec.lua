@@ -1,3 +1,4 @@
+local devices = require "tests.support.devices"
 local options = require "vea.base.options"
 local vea = require "vea"
 
@@ -14,6 +15,22 @@ describe("the last resort's model", function()
             local problem = vea.generate(options.merge(SIZES, { dtype = dtype }))
             local few = problem:with { q = problem.q:slice(2, 0, 3) }
             assert.equal(attend(problem):slice(2, 0, 3):bytes(), attend(few):bytes())
+        end
+    end)
+
+    devices.on_vector_paths(it, "gives the plain path's bits, on values of every size", function(path)
+        local before = vea.cpu().path
+        finally(function()
+            vea.cpu { path = before }
+        end)
+        for dtype, octaves in pairs { f32 = 20, bf16 = 20, f16 = 3 } do
+            local problem = vea.generate(options.merge(SIZES, { dtype = dtype, q_len = 3 }))
+            local v = problem.v * (vea.randn(problem.v.shape, { seed = 1 }) * octaves):exp2()
+            problem = problem:with { v = v:to(dtype), scale = 2 }
+            vea.cpu { path = "plain" }
+            local wanted = attend(problem):bytes()
+            vea.cpu { path = path }
+            assert.equal(wanted, attend(problem):bytes())
         end
     end)
 
