@@ -35,8 +35,8 @@ VEA_ALWAYS_INLINE void load_changed_row(const vea_piece *piece, int32_t row, flo
     const float *factors = vea_channels_of(piece, VEA_PART_Q_FACTORS, piece->kv_index);
     if (factors && !is_q)
         factors = quantizer->summaries[piece->kv_index].k_factors;
-    for (int32_t channel = 0; factors && channel < piece->channels; channel++)
-        values[channel] *= factors[channel];
+    if (factors)
+        multiply_row(values, factors, piece->channels);
     if (quantizer->plan->options.rotate)
         vea_butterflies_f32(values, piece->channels);
 }
@@ -56,8 +56,7 @@ VEA_ALWAYS_INLINE void store_codes(const vea_piece *piece, int32_t row, float *r
         round_row_to_int8(codes_at(piece, row), values, piece->channels, factor);
         return;
     }
-    for (int32_t channel = 0; channel < piece->channels; channel++)
-        values[channel] *= factor;
+    VEA_EACH_EIGHT(i, piece->channels, VEA_STORE(values + i, VEA_LOAD(floats, values + i) * factor));
     vea_convert(dtype, codes_at(piece, row), 1, VEA_F32, values, 1, piece->channels);
 }
 
@@ -138,8 +137,7 @@ VEA_DEFINE_PASS(vea_find_key_offsets)
 VEA_ALWAYS_INLINE void load_scaled_values(const vea_piece *piece, int32_t key, const float *restrict factors,
                                           float *restrict values) {
     vea_load_row(piece, key, piece->quantizer->summaries[piece->kv_index].v_mean, values);
-    for (int32_t channel = 0; channel < piece->channels; channel++)
-        values[channel] *= factors[channel];
+    multiply_row(values, factors, piece->channels);
 }
 
 /* Stores the tile's scale, and folds its inverse into the channels' factors. */

@@ -106,8 +106,8 @@ VEA_ALWAYS_INLINE void vea_load_row(const vea_piece *piece, int32_t row, const f
                  vea_row_at(source, piece->quantizer->problem->layout, piece->sequence.batch, piece->head,
                             piece->first + row),
                  source->stride[3], piece->channels, values);
-    for (int32_t channel = 0; mean && channel < piece->channels; channel++)
-        values[channel] -= mean[channel];
+    VEA_EACH_EIGHT(i, mean ? piece->channels : 0,
+                   VEA_STORE(values + i, VEA_LOAD(floats, values + i) - VEA_LOAD(floats, mean + i)));
 }
 
 /* cpu_survey.c: a chunk of K or V, and then a whole head of K. */

@@ -4,21 +4,28 @@
 
 #include <math.h>
 
+#include "cpu/eights.h"
 #include "cpu/paths.h"
 #include "tensor/scalar.h"
 
 enum { MAX_CHANNELS = 256, INT8_RANGE = 127 };
 
 /* Magnitudes are compared as integers, which puts infinity and NaN on top, so that neither gets lost. */
-VEA_ALWAYS_INLINE uint32_t larger_magnitude(uint32_t largest, float x) {
-    const uint32_t magnitude = vea_f32_bits(x) & INT32_MAX;
-    return magnitude > largest ? magnitude : largest;
+VEA_ALWAYS_INLINE uint32_t largest_in_row(uint32_t largest, const float *row, int32_t channels) {
+    vea_eight_ints tops = {0};
+    VEA_EACH_EIGHT(i, channels, {
+        const vea_eight_ints magnitudes = VEA_LOAD(ints, row + i) & INT32_MAX;
+        tops = VEA_CHOOSE(magnitudes > tops, magnitudes, tops);
+    });
+#pragma GCC unroll 8
+    for (int32_t i = 0; i < 8; i++)
+        largest = (uint32_t)tops[i] > largest ? (uint32_t)tops[i] : largest;
+    return largest;
 }
 
-VEA_ALWAYS_INLINE uint32_t largest_in_row(uint32_t largest, const float *row, int32_t channels) {
-    for (int32_t channel = 0; channel < channels; channel++)
-        largest = larger_magnitude(largest, row[channel]);
-    return largest;
+VEA_ALWAYS_INLINE void multiply_row(float *restrict row, const float *restrict factors, int32_t channels) {
+    VEA_EACH_EIGHT(i, channels,
+                   VEA_STORE(row + i, VEA_LOAD(floats, row + i) * VEA_LOAD(floats, factors + i)));
 }
 
 /* The magnitude that becomes the end of the format's range. A NaN stays. */
@@ -30,13 +37,13 @@ VEA_ALWAYS_INLINE float full_scale(uint32_t largest, float clip) {
 VEA_ALWAYS_INLINE void round_row_to_int8(int8_t *restrict codes, const float *restrict row, int32_t channels,
                                          float multiplier) {
     const float rounder = 0x1.8p23F; /* adding it leaves no fraction bits */
-#pragma omp simd
-    for (int32_t channel = 0; channel < channels; channel++) {
-        const float x = row[channel] * multiplier;
-        const float below_top = x < INT8_RANGE ? x : INT8_RANGE;
-        const float clamped = below_top > -INT8_RANGE ? below_top : -INT8_RANGE;
-        codes[channel] = (int8_t)((int32_t)vea_f32_bits(clamped + rounder) - (int32_t)vea_f32_bits(rounder));
-    }
+    const vea_eight_floats top = (vea_eight_floats){0} + INT8_RANGE;
+    VEA_EACH_EIGHT(i, channels, {
+        const vea_eight_floats x = VEA_LOAD(floats, row + i) * multiplier,
+                               below_top = VEA_CHOOSE(x < top, x, top);
+        const vea_eight_floats clamped = VEA_CHOOSE(below_top > -top, below_top, -top);
+        VEA_STORE(codes + i, VEA_AS(bytes, VEA_AS(halves, (vea_eight_words)(clamped + rounder))));
+    });
 }
 
 VEA_ALWAYS_INLINE void round_row_to_e4m3(uint8_t *restrict codes, const float *restrict row,

@@ -39,12 +39,15 @@ VEA_ALWAYS_INLINE void vea_survey_chunk_body(const vea_piece *piece) {
         if (!vea_counts(piece, key))
             continue;
         vea_load_row(piece, key, NULL, row);
-#pragma omp simd
-        for (int32_t channel = 0; channel < piece->channels; channel++) {
-            strands[key % STRANDS][channel] += row[channel];
-            chunk->low[channel] = row[channel] < chunk->low[channel] ? row[channel] : chunk->low[channel];
-            chunk->high[channel] = higher(chunk->high[channel], row[channel]);
-        }
+        float *sums = strands[key % STRANDS];
+        VEA_EACH_EIGHT(i, piece->channels, {
+            const vea_eight_floats x = VEA_LOAD(floats, row + i);
+            const vea_eight_floats low = VEA_LOAD(floats, chunk->low + i),
+                                   high = VEA_LOAD(floats, chunk->high + i);
+            VEA_STORE(sums + i, VEA_LOAD(floats, sums + i) + x);
+            VEA_STORE(chunk->low + i, VEA_CHOOSE(x < low, x, low));
+            VEA_STORE(chunk->high + i, VEA_CHOOSE((x > high) | (x != x), x, high));
+        });
     }
     for (int32_t strand = 0; strand < STRANDS; strand++)
         for (int32_t channel = 0; channel < piece->channels; channel++)

@@ -28,36 +28,38 @@ vea_status vea_flatten(const vea_tensor *tensor, const char *name, vea_tensor *f
     return VEA_OK;
 }
 
-/* The address of an element. Cuts `count` down to what is left of its row. */
-static char *locate_run(const vea_tensor *flat, int64_t index, int64_t *count) {
-    int64_t offset = 0;
-    for (int32_t dim = flat->rank - 1; dim > 0; dim--) {
-        const int64_t coordinate = index % flat->shape[dim];
-        if (dim == flat->rank - 1 && *count > flat->shape[dim] - coordinate)
-            *count = flat->shape[dim] - coordinate;
-        offset += coordinate * flat->stride[dim];
-        index /= flat->shape[dim];
+/* Converts between a block of the tensor and adjacent values, a row at a time. */
+static void move_block(const vea_tensor *flat, int64_t first, int64_t count, vea_dtype dtype, char *values,
+                       bool reads) {
+    const int32_t last = flat->rank - 1;
+    const int64_t length = flat->shape[last], stride = flat->stride[last];
+    const int64_t size = vea_dtype_size(flat->dtype), value_size = vea_dtype_size(dtype);
+    /* Dividing is slow, so an element is located anew only where the last two dimensions end. */
+    for (int64_t done = 0; done < count;) {
+        int64_t column = (first + done) % length, row = (first + done) / length, offset = 0;
+        int64_t rows = last > 0 ? flat->shape[last - 1] - row % flat->shape[last - 1] : 1;
+        for (int32_t dim = last - 1; dim >= 0; row /= flat->shape[dim--])
+            offset += row % flat->shape[dim] * flat->stride[dim];
+        for (; rows > 0 && done < count; rows--, column = 0) {
+            const int64_t run = length - column < count - done ? length - column : count - done;
+            char *own = (char *)flat->data + (offset + column * stride) * size;
+            if (reads)
+                vea_convert(dtype, values + done * value_size, 1, flat->dtype, own, stride, run);
+            else
+                vea_convert(flat->dtype, own, stride, dtype, values + done * value_size, 1, run);
+            done += run;
+            offset += flat->stride[last > 0 ? last - 1 : 0];
+        }
     }
-    return (char *)flat->data + (offset + index * flat->stride[0]) * vea_dtype_size(flat->dtype);
 }
 
 void vea_read_block(const vea_tensor *flat, int64_t first, int64_t count, vea_dtype dtype, void *values) {
-    for (int64_t done = 0, run; done < count; done += run) {
-        run = count - done;
-        const char *source = locate_run(flat, first + done, &run);
-        vea_convert(dtype, (char *)values + done * vea_dtype_size(dtype), 1, flat->dtype, source,
-                    flat->stride[flat->rank - 1], run);
-    }
+    move_block(flat, first, count, dtype, values, true);
 }
 
 void vea_write_block(const vea_tensor *flat, int64_t first, int64_t count, vea_dtype dtype,
                      const void *values) {
-    for (int64_t done = 0, run; done < count; done += run) {
-        run = count - done;
-        char *target = locate_run(flat, first + done, &run);
-        vea_convert(flat->dtype, target, flat->stride[flat->rank - 1], dtype,
-                    (const char *)values + done * vea_dtype_size(dtype), 1, run);
-    }
+    move_block(flat, first, count, dtype, (char *)values, false);
 }
 
 static int64_t larger(int64_t a, int64_t b) {

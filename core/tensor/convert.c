@@ -1,5 +1,6 @@
 #include "tensor/convert.h"
 
+#include "cpu/eights.h"
 #include "cpu/paths.h"
 #include "tensor/scalar.h"
 
@@ -39,12 +40,23 @@ static bool is_narrow_float(vea_dtype dtype) {
     return dtype == VEA_F16 || dtype == VEA_BF16 || dtype == VEA_E4M3 || dtype == VEA_E5M2;
 }
 
+/* The commonest conversions, eight at a time. They compare nothing, which a narrower processor would do one
+ * by one. */
+#define EIGHTS(target_type, source_type, kind, result) \
+    VEA_EACH_EIGHT(i, count, { \
+        const vea_eight_##kind x = VEA_LOAD(kind, (const source_type *)source + i); \
+        VEA_STORE((target_type *)target + i, result); \
+    }); \
+    break
+#define IS_NAN(bits) ((vea_eight_ints)(VEA_F32_INFINITY - ((bits)&VEA_F32_MAGNITUDE)) >> 31)
+#define INSTEAD_OF_NAN(bits, nan, others) VEA_CHOOSE(IS_NAN(bits), (vea_eight_words){0} + (nan), others)
+
 VEA_ALWAYS_INLINE void narrow_to_f32_body(void *target, vea_dtype dtype, const void *source, int64_t count) {
     switch (dtype) {
     case VEA_F16:
         EACH(float, uint16_t, vea_f16_to_f32);
     case VEA_BF16:
-        EACH(float, uint16_t, vea_bf16_to_f32);
+        EIGHTS(float, uint16_t, halves, VEA_AS(words, x) << 16);
     case VEA_E4M3:
         EACH(float, uint8_t, vea_e4m3_to_f32);
     default:
@@ -57,7 +69,8 @@ VEA_ALWAYS_INLINE void f32_to_narrow_body(void *target, vea_dtype dtype, const v
     case VEA_F16:
         EACH(uint16_t, float, vea_f32_to_f16);
     case VEA_BF16:
-        EACH(uint16_t, float, vea_f32_to_bf16);
+        EIGHTS(uint16_t, float, words,
+               VEA_AS(halves, INSTEAD_OF_NAN(x, 0x7fff, (x + 0x7fff + (x >> 16 & 1)) >> 16)));
     case VEA_E4M3:
         EACH(uint8_t, float, vea_f32_to_e4m3);
     default:
@@ -70,7 +83,7 @@ VEA_ALWAYS_INLINE void to_f64_body(void *target, vea_dtype dtype, const void *so
                                    bool rounds_again) {
     switch (dtype) {
     case VEA_F32:
-        EACH(double, float, vea_plain_nan);
+        EIGHTS(double, float, words, VEA_AS(doubles, (vea_eight_floats)INSTEAD_OF_NAN(x, VEA_F32_NAN, x)));
     case VEA_I8:
         EACH(double, int8_t, +);
     case VEA_U8:
@@ -93,7 +106,7 @@ VEA_ALWAYS_INLINE void to_f64_body(void *target, vea_dtype dtype, const void *so
 VEA_ALWAYS_INLINE void from_f64_body(void *target, vea_dtype dtype, const void *source, int64_t count) {
     switch (dtype) {
     case VEA_F32:
-        EACH(float, double, +);
+        EIGHTS(float, double, doubles, VEA_AS(floats, x));
     case VEA_I8:
         EACH(int8_t, double, TO_I8);
     case VEA_U8:
@@ -111,33 +124,48 @@ VEA_ALWAYS_INLINE void from_f64_body(void *target, vea_dtype dtype, const void *
     }
 }
 
-/* Narrow floats go by way of FP32, and all else by way of FP64; each step but the last is exact or sticky. */
-VEA_ALWAYS_INLINE void convert_batch_body(vea_dtype to, void *target, vea_dtype from, const void *source,
-                                          int64_t count) {
-    float singles[BATCH];
-    double doubles[BATCH];
-    if (is_narrow_float(from)) {
-        narrow_to_f32_body(to == VEA_F32 ? target : singles, from, source, count);
-        if (to == VEA_F32)
-            return;
-        from = VEA_F32, source = singles;
-    }
-    if (from != VEA_F32 || !is_narrow_float(to)) {
-        if (from != VEA_F64) {
-            to_f64_body(to == VEA_F64 ? target : doubles, from, source, count, to != VEA_F64);
-            source = doubles;
-        }
-        if (to != VEA_F64)
-            from_f64_body(is_narrow_float(to) ? singles : target, to, source, count);
-        source = singles;
-    }
-    if (is_narrow_float(to))
+/* One of the two is FP64, or they are FP32 and a narrow float. */
+VEA_ALWAYS_INLINE void convert_step_body(vea_dtype to, void *target, vea_dtype from, const void *source,
+                                         int64_t count, bool rounds_again) {
+    if (is_narrow_float(from))
+        narrow_to_f32_body(target, from, source, count);
+    else if (from == VEA_F64)
+        from_f64_body(target, to, source, count);
+    else if (to == VEA_F64)
+        to_f64_body(target, from, source, count, rounds_again);
+    else
         f32_to_narrow_body(target, to, source, count);
 }
 
-VEA_ON_EVERY_PATH(convert_batch, convert_batch_body,
-                  (vea_dtype to, void *target, vea_dtype from, const void *source, int64_t count),
-                  (to, target, from, source, count))
+VEA_ON_EVERY_PATH(convert_step, convert_step_body,
+                  (vea_dtype to, void *target, vea_dtype from, const void *source, int64_t count,
+                   bool rounds_again),
+                  (to, target, from, source, count, rounds_again))
+
+static bool is_one_step(vea_dtype to, vea_dtype from) {
+    return is_narrow_float(from) ? to == VEA_F32
+           : is_narrow_float(to) ? from == VEA_F32
+                                 : from == VEA_F64 || to == VEA_F64;
+}
+
+/* Narrow floats go by way of FP32, and all else by way of FP64; each step but the last is exact or sticky. */
+static void convert_batch(vea_dtype to, void *target, vea_dtype from, const void *source, int64_t count) {
+    float singles[BATCH];
+    double doubles[BATCH];
+    if (is_narrow_float(from) && to != VEA_F32) {
+        convert_step(VEA_F32, singles, from, source, count, false);
+        from = VEA_F32, source = singles;
+    }
+    if (from != VEA_F64 && !is_one_step(to, from)) {
+        convert_step(VEA_F64, doubles, from, source, count, true);
+        from = VEA_F64, source = doubles;
+    }
+    if (!is_one_step(to, from)) {
+        convert_step(to, singles, from, source, count, false);
+        from = VEA_F32, source = singles;
+    }
+    convert_step(to, target, from, source, count, false);
+}
 
 VEA_ALWAYS_INLINE void move_each(char *target, int64_t target_stride, const char *source,
                                  int64_t source_stride, int64_t count, int64_t size) {
@@ -145,8 +173,8 @@ VEA_ALWAYS_INLINE void move_each(char *target, int64_t target_stride, const char
         memcpy(target + i * target_stride * size, source + i * source_stride * size, (size_t)size);
 }
 
-static void repeat(char *target, const void *element, int64_t bytes, int64_t size) {
-    memcpy(target, element, (size_t)size);
+/* Fills `bytes` with the element that stands first in them. */
+static void repeat(char *target, int64_t bytes, int64_t size) {
     for (int64_t done = size; done < bytes; done *= 2)
         memcpy(target + done, target, (size_t)(done < bytes - done ? done : bytes - done));
 }
@@ -156,7 +184,7 @@ static void move(void *target, int64_t target_stride, const void *source, int64_
     if (target_stride == 1 && source_stride == 1)
         memcpy(target, source, (size_t)(count * size));
     else if (target_stride == 1 && source_stride == 0)
-        repeat(target, source, count * size, size);
+        repeat(memcpy(target, source, (size_t)size), count * size, size);
     else if (size == 1)
         move_each(target, target_stride, source, source_stride, count, 1);
     else if (size == 2)
@@ -167,13 +195,12 @@ static void move(void *target, int64_t target_stride, const void *source, int64_
         move_each(target, target_stride, source, source_stride, count, 8);
 }
 
-void vea_convert(vea_dtype target_dtype, void *target, int64_t target_stride, vea_dtype source_dtype,
-                 const void *source, int64_t source_stride, int64_t count) {
+/* Not inlined, since ASan marks the buffers at each call. */
+__attribute__((noinline)) static void convert_in_batches(vea_dtype target_dtype, void *target,
+                                                         int64_t target_stride, vea_dtype source_dtype,
+                                                         const void *source, int64_t source_stride,
+                                                         int64_t count) {
     const int64_t target_size = vea_dtype_size(target_dtype), source_size = vea_dtype_size(source_dtype);
-    if (count > 0 && target_dtype == source_dtype) {
-        move(target, target_stride, source, source_stride, count, source_size);
-        return;
-    }
     _Alignas(64) char gathered[BATCH * sizeof(double)], converted[BATCH * sizeof(double)];
     for (int64_t first = 0; first < count; first += BATCH) {
         const int64_t length = count - first < BATCH ? count - first : BATCH;
@@ -186,4 +213,19 @@ void vea_convert(vea_dtype target_dtype, void *target, int64_t target_stride, ve
         if (target_stride != 1)
             move(to, target_stride, converted, 1, length, target_size);
     }
+}
+
+void vea_convert(vea_dtype target_dtype, void *target, int64_t target_stride, vea_dtype source_dtype,
+                 const void *source, int64_t source_stride, int64_t count) {
+    if (count <= 0)
+        return;
+    if (target_dtype == source_dtype)
+        move(target, target_stride, source, source_stride, count, vea_dtype_size(source_dtype));
+    else if (target_stride == 1 && source_stride == 1 && is_one_step(target_dtype, source_dtype))
+        convert_step(target_dtype, target, source_dtype, source, count, false);
+    else if (target_stride == 1 && source_stride == 0) {
+        convert_batch(target_dtype, target, source_dtype, source, 1);
+        repeat(target, count * vea_dtype_size(target_dtype), vea_dtype_size(target_dtype));
+    } else
+        convert_in_batches(target_dtype, target, target_stride, source_dtype, source, source_stride, count);
 }
