@@ -55,7 +55,7 @@ describe("vea.check on the CPU", function()
         for index, case in ipairs(check.cases) do
             names[index] = case.name
         end
-        local features = options.merge(require("vea.attention.variants").find("hopper").features)
+        local features = require("vea.attention.variants").find("hopper").features
         features.guard = nil -- the check is of one kernel, on inputs
         features.fast_cap = nil -- no option: it comes with `softcap`
         for feature in pairs(features) do

@@ -88,3 +88,15 @@ describe("a variant that is a Lua function", function()
         ]]
     end)
 end)
+
+describe("a variant's description", function()
+    it("is each caller's own", function()
+        local find = require("vea.attention.variants").find
+        local changed = find("hopper")
+        changed.name, changed.features.guard = nil, nil
+        changed.defaults.guard, changed.checkpoints[1] = nil, nil
+        local again = find("hopper")
+        assert.same({ "hopper", true, true }, { again.name, again.features.guard, again.defaults.guard })
+        assert.is_string(again.checkpoints[1])
+    end)
+end)

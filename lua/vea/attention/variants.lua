@@ -157,9 +157,10 @@ function M.variants(problem)
     return names
 end
 
+--- The one record of a variant, which stays in this file.
 ---@param name string
 ---@return vea.Variant
-function M.find(name)
+local function look_up(name)
     options.value(name, { type = "string" }, "the variant")
     local names, count = M.variants(), C.vea_variant_count()
     for index, known in ipairs(names) do
@@ -168,11 +169,11 @@ function M.find(name)
         end
     end
     if ON_DEMAND[name] then
-        return M.find(require(ON_DEMAND[name]).name)
+        return look_up(require(ON_DEMAND[name]).name)
     end
     local ready, keys = require(READY_MADE).ready(name)
     if ready then
-        return M.find(ready)
+        return look_up(ready)
     end
     local nearest = options.nearest(name, names)
         or options.nearest(name, keys)
@@ -181,6 +182,23 @@ function M.find(name)
     local hint = nearest and ("did you mean '%s'? "):format(nearest) or ""
     ---@diagnostic disable-next-line: return-type-mismatch
     return errors.raise("unknown variant %s (%sthe variants are %s)", errors.show(name), hint, all)
+end
+
+---@param variant vea.Variant
+---@return vea.Variant
+local function copy_of(variant)
+    local copy = options.merge(variant)
+    for _, field in ipairs { "features", "options", "defaults", "checkpoints" } do
+        copy[field] = options.merge(variant[field])
+    end
+    return copy
+end
+
+--- The description of a variant, as a copy that the caller may change.
+---@param name string
+---@return vea.Variant
+function M.find(name)
+    return copy_of(look_up(name))
 end
 
 --- A variant of the core: only those have a quantizer, and run on inputs.
@@ -223,7 +241,7 @@ function M.of_run(run)
             twin = (variant.name == run.variant or run.arithmetic and not twin) and variant or twin
         end
     end
-    return twin
+    return twin and copy_of(twin)
 end
 
 --- Why a variant does not take a problem or inputs; nil if it does.
@@ -231,7 +249,7 @@ end
 ---@param subject vea.Patterned
 ---@return string?
 function M.lacks(name, subject)
-    local variant, missing = M.find(name), {}
+    local variant, missing = look_up(name), {}
     for _, feature in ipairs(pattern.features(subject)) do
         missing[#missing + 1] = not variant.features[feature] and feature or nil
     end
@@ -274,7 +292,7 @@ end
 ---@param v_dim? integer
 ---@return table<string, any>
 function M.geometry(name, head_dim, v_dim)
-    local variant = M.find(name)
+    local variant = look_up(name)
     head_dim = options.value(head_dim, HEAD_DIM, "head_dim")
     v_dim = options.value(v_dim or head_dim, HEAD_DIM, "v_dim")
     if not variant.handle then
@@ -320,7 +338,7 @@ end
 ---@param gpu? integer
 ---@return boolean ok, string? reason, boolean? bits_checked
 function M.gpu_support(name, gpu)
-    local variant, checked = M.find(name), ffi.new("bool[1]")
+    local variant, checked = look_up(name), ffi.new("bool[1]")
     if variant.gpu_support then
         return variant.gpu_support(gpu or 0)
     elseif not variant.handle then
