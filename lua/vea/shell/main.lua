@@ -152,6 +152,8 @@ end
 ---@param args string[]
 ---@return integer
 function M.main(args)
+    -- With LuaJIT's default room, a long run fills it and compiles everything anew, again and again.
+    jit.opt.start("maxtrace=8000", "maxmcode=16384", "sizemcode=256")
     local status = 1
     local ok, result = xpcall(dispatch, function(caught)
         status = errors.kind(caught) == "usage" and 2 or 1

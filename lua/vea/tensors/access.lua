@@ -17,6 +17,7 @@ local Tensor = object.Tensor
 local M = {}
 
 local LARGEST_TABLE, LARGEST_STRING = 2 ^ 26, 2 ^ 30
+local TARGET = { one_of = { "cpu", "cuda", unpack(kinds.dtype_names) } }
 
 -- One Lua number and one element, as tensors that are lent to the core.
 local number = ffi.new("double[1]")
@@ -131,8 +132,7 @@ function Tensor:to(target)
     if kinds.is_device(target) then
         device = kinds.device(target)
     else
-        local choices = { "cpu", "cuda", unpack(kinds.dtype_names) }
-        dtype = kinds.dtype_code(options.value(target, { one_of = choices }, "to: the dtype or device"))
+        dtype = kinds.dtype_code(options.value(target, TARGET, "to: the dtype or device"))
     end
     if dtype == struct.dtype and kinds.device_name(device) == kinds.device_name(struct.device) then
         return self:view(kinds.dtype_name(dtype))

@@ -5,6 +5,7 @@ local ffi = require "ffi"
 local options = require "vea.base.options"
 
 local C = core.C
+local new_device = ffi.typeof("vea_device")
 
 local M = {}
 
@@ -60,8 +61,8 @@ function M.device(name, label)
     if not M.is_device(name) then
         options.value(name, { one_of = { "cpu", "cuda" } }, label or "device")
     end
-    local kind, index = name == "cpu" and C.VEA_CPU or C.VEA_CUDA, tonumber(name:match("%d+")) or 0
-    return (ffi.new("vea_device", { kind, index }))
+    local is_cpu = name == "cpu"
+    return new_device(is_cpu and C.VEA_CPU or C.VEA_CUDA, not is_cpu and tonumber(name:match("%d+")) or 0)
 end
 
 --- The name of a vea_device.

@@ -4,9 +4,10 @@ local core = require "vea.base.core"
 local errors = require "vea.base.errors"
 local ffi = require "ffi"
 local kinds = require "vea.tensors.kinds"
+local new_table = require "table.new"
 
 local C = core.C
-local new_struct = ffi.typeof("vea_tensor")
+local new_struct, release = ffi.typeof("vea_tensor"), C.vea_tensor_release
 
 --- The fields are copies for the user to read: the methods trust the struct alone.
 ---@class vea.Tensor
@@ -25,6 +26,8 @@ local Tensor = { __name = "tensor" }
 
 local M = { Tensor = Tensor }
 
+local new_sizes, HOST = ffi.typeof("int64_t[?]"), kinds.device("cpu")
+
 local STRUCT = {} -- a key that no user can spell
 
 local LEAST_SLACK, MOST_SLACK = 2 ^ 25, 2 ^ 30
@@ -40,15 +43,36 @@ local function pace_collector()
     end
 end
 
+--- The first entries of a C array.
+---@param array any
+---@param count integer
+---@return integer[]
+function M.numbers(array, count)
+    local numbers = new_table(count, 0)
+    for index = 1, count do
+        numbers[index] = tonumber(array[index - 1])
+    end
+    return numbers
+end
+
 --- The shape of a vea_tensor.
 ---@param struct any
 ---@return integer[]
 function M.shape_of(struct)
-    local shape = {}
-    for dim = 0, struct.rank - 1 do
-        shape[dim + 1] = tonumber(struct.shape[dim])
-    end
-    return shape
+    return M.numbers(struct.shape, struct.rank)
+end
+
+--- A tensor that owns `struct` itself, and its reference.
+---@param struct any a vea_tensor that nothing else uses
+---@param shape? integer[] its shape, if that is at hand
+---@return vea.Tensor
+function M.own(struct, shape)
+    return setmetatable({
+        [STRUCT] = ffi.gc(struct, release),
+        shape = shape or M.shape_of(struct),
+        dtype = kinds.dtype_name(struct.dtype),
+        device = kinds.device_name(struct.device),
+    }, Tensor)
 end
 
 --- A tensor with a reference of its own to what `struct` views; nil if that is absent.
@@ -58,14 +82,8 @@ function M.share(struct)
     if struct.dtype == C.VEA_ABSENT then
         return nil ---@diagnostic disable-line: return-type-mismatch
     end
-    local own = new_struct(struct)
-    C.vea_tensor_retain(own)
-    return setmetatable({
-        [STRUCT] = ffi.gc(own, C.vea_tensor_release),
-        shape = M.shape_of(own),
-        dtype = kinds.dtype_name(struct.dtype),
-        device = kinds.device_name(struct.device),
-    }, Tensor)
+    C.vea_tensor_retain(struct)
+    return M.own(new_struct(struct))
 end
 
 --- A tensor that takes over the reference in `struct`, which is zeroed; nil if that is absent.
@@ -118,9 +136,11 @@ end
 ---@param device? any a vea_device; the CPU unless given
 ---@return vea.Tensor
 function M.new(shape, dtype, device)
-    local struct, sizes = new_struct(), ffi.new("int64_t[?]", #shape + 1, shape)
-    core.call("vea_tensor_new", dtype, device or kinds.device("cpu"), #shape, sizes, struct)
-    return M.adopt(struct)
+    local struct, sizes = new_struct(), new_sizes(#shape + 1, shape)
+    core.call("vea_tensor_new", dtype, device or HOST, #shape, sizes, struct)
+    local tensor = M.own(struct)
+    pace_collector()
+    return tensor
 end
 
 --- Lets go of the memory now rather than at a collection. Views keep it alive and stay valid; any other

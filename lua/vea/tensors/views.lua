@@ -9,23 +9,21 @@ local options = require "vea.base.options"
 local shapes = require "vea.tensors.shapes"
 
 local C = core.C
+local new_struct, bytes_type = ffi.typeof("vea_tensor"), ffi.typeof("char *")
 
 ---@class vea.Tensor
 local Tensor = object.Tensor
 
 local M = {}
 
-local LARGEST_COUNT = 2 ^ 50
+local LARGEST_COUNT, INTEGER = 2 ^ 50, { type = "integer" }
 
 ---@param tensor vea.Tensor
 ---@return integer[] shape
 ---@return integer[] strides
 local function geometry(tensor)
-    local struct, strides = object.layout(tensor), {}
-    for dim = 0, struct.rank - 1 do
-        strides[dim + 1] = tonumber(struct.stride[dim])
-    end
-    return object.shape_of(struct), strides
+    local struct = object.layout(tensor)
+    return object.shape_of(struct), object.numbers(struct.stride, struct.rank)
 end
 
 ---@param tensor vea.Tensor
@@ -35,20 +33,21 @@ end
 ---@param dtype? integer
 ---@return vea.Tensor
 local function view_of(tensor, shape, strides, offset, dtype)
-    local struct = ffi.new("vea_tensor", object.layout(tensor)) --[[@as any]]
-    local room = 1
+    local struct = new_struct(object.layout(tensor)) --[[@as any]]
+    local room, sizes, steps = 1, struct.shape, struct.stride
     struct.rank = #shape
     for index, size in ipairs(shape) do
         room = room * math.max(size, 1)
-        struct.shape[index - 1], struct.stride[index - 1] = size, strides[index]
+        sizes[index - 1], steps[index - 1], shape[index] = size, strides[index], math.abs(size) -- never -0
     end
     if room > LARGEST_COUNT then
         errors.raise("shape %s is too large for any memory", shapes.text(shape))
     elseif offset and shapes.count(shape) > 0 then
-        struct.data = ffi.cast("char *", struct.data) + offset * C.vea_dtype_size(struct.dtype)
+        struct.data = ffi.cast(bytes_type, struct.data) + offset * C.vea_dtype_size(struct.dtype)
     end
     struct.dtype = dtype or struct.dtype
-    local view = object.share(struct)
+    C.vea_tensor_retain(struct)
+    local view = object.own(struct, shape)
     view.source = tensor.source
     return view
 end
@@ -59,7 +58,7 @@ end
 ---@param caller string
 ---@return integer
 function M.dimension(shape, dim, caller)
-    options.value(dim, { type = "integer" }, caller .. ": the dimension")
+    options.value(dim, INTEGER, caller .. ": the dimension")
     if dim < 0 or dim >= #shape then
         errors.raise("%s: shape %s has no dimension %.0f (0 is first)", caller, shapes.text(shape), dim)
     end
@@ -77,7 +76,7 @@ end
 --- The number of elements.
 ---@return integer
 function Tensor:numel()
-    return shapes.count((geometry(self)))
+    return shapes.count(object.shape_of(object.layout(self)))
 end
 
 --- The view of coordinates `from` up to but not including `to` of dimension `dim`.
@@ -88,7 +87,7 @@ end
 function Tensor:slice(dim, from, to)
     local shape, strides = geometry(self)
     local index = M.dimension(shape, dim, "slice")
-    options.value(from, { type = "integer" }, "slice: from")
+    options.value(from, INTEGER, "slice: from")
     to = options.value(to, { type = "integer", default = shape[index] }, "slice: to")
     if from < 0 or to < from or to > shape[index] then
         errors.raise("slice: the range %.0f to %.0f is out of range for dimension %d of shape %s",
