@@ -140,8 +140,9 @@ TAKEN, LEFT = (2, 16, 16, 4096, 4096), (16, 16, 16, 512, 512)  # by the estimate
         (800, 820, "hopper_qk16"),
         (970, 970, "hopper_qk16"),
         (990, 990, auto.SHAPE),
-        (850, 1010, None),
-        (850, 1030, auto.SHAPE),  # which would lose on large logits
+        (930, 1010, None),
+        (950, 1030, auto.SHAPE),  # which would lose on large logits
+        (900, 1080, None),  # which gains too much to leave
     ],
 )
 def test_a_timing_decides_whatever_the_estimates_say(choice, timed_as, shape, hopper, hopper_qk16, outcome):

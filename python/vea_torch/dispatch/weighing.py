@@ -5,6 +5,7 @@ it where nothing can be timed.
 """
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -20,10 +21,11 @@ WIDE = "hopper_qk16"
 
 DOUBTFUL_GAINS = 0.45, 2.5  # between these, the estimates may be on the wrong side
 LEAST_TIMED_GAIN = 1.02
+SURE_GAIN = 1.09  # so much on the call's own tensors is taken, whatever other logits might cost
 LEAST_ESTIMATED_GAIN, UNSURE_MICROSECONDS = 1.08, 10  # the estimates are worst on short calls
 LEAST_INT8_GAIN = 1.04  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
-MOST_WIDE_LOSS = 1.02  # to PyTorch, as the guard gives most of a real model's heads 16 bits
-GAPS = {"cudnn": 0.6, "flash": 1.5, "efficient": 1, "math": 12, "short chain": 1.7, "long chain": 5}
+WIDE_SHARE = 0.75  # of a real model's heads get 16 bits from the guard, even if the timed call's did not
+GAPS = {"cudnn": 0.6, "flash": 1.5, "efficient": 1, "math": 12, "short chain": 2.2, "long chain": 5.5}
 """Microseconds between a call's launches, which it takes on a stream and saves in a CUDA graph."""
 
 
@@ -53,11 +55,15 @@ def _may_widen(request: Request) -> bool:
     return request.variant is None and request.quantizer == DEFAULTS
 
 
-def _fastest(times: Times, request: Request, least_gain: float) -> Request | None:
+def _fastest(
+    times: Times, request: Request, least_gain: float, sure_gain: float = math.inf
+) -> Request | None:
     our_time = times.asked
     if _may_widen(request) and times.wide < our_time * LEAST_INT8_GAIN:
         request, our_time = request._replace(variant=WIDE), times.wide
-    return request if times.pytorch >= max(our_time * least_gain, times.wide / MOST_WIDE_LOSS) else None
+    in_a_model = WIDE_SHARE * times.wide + (1 - WIDE_SHARE) * our_time
+    limit = max(our_time * least_gain, min(in_a_model, our_time * sure_gain))
+    return request if times.pytorch >= limit else None
 
 
 def _estimates(contest: Contest) -> Times:
@@ -92,7 +98,7 @@ def _by_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | 
     # The choice must hold on a stream and in a graph, so the gaps count by half.
     ours = "long chain" if work.is_bias or work.is_f32 else "short chain"
     halfway = [time - GAPS[name] / 2 for time, name in zip(times, (ours, ours, theirs), strict=True)]
-    return _fastest(Times(*halfway), request, LEAST_TIMED_GAIN)
+    return _fastest(Times(*halfway), request, LEAST_TIMED_GAIN, SURE_GAIN)
 
 
 _choices: dict[Hashable, Request | None] = {}  # for good, so that a call keeps its bits
