@@ -2,6 +2,13 @@
 
 import atexit
 import gc
+import sys
+
+
+@atexit.register
+def skip_last_collections() -> None:
+    if "pytest" not in sys.modules:  # there Triton would list its objects as leaks
+        gc.freeze()
+
 
 gc.set_threshold(1_000_000)
-atexit.register(gc.freeze)  # or it walks every object several times at the end
