@@ -11,14 +11,21 @@ __device__ void start_scores(const Block<S> &block, Scores<Score<S>> &scores, in
     const int own = S::ROW_BYTES == 512    ? uniform(unhoisted(block.consumer))
                     : S::WIDE && S::LOGITS ? unhoisted(block.consumer)
                                            : block.consumer;
-    wgmma_begin();
+    const auto over = [&](auto bytes) {
+        wgmma_begin();
 #pragma unroll
-    for (int byte = 0; byte < S::ROW_BYTES; byte += 32) {
-        const int subtile = byte / S::WIDTH, within = byte % S::WIDTH;
-        wgmma<In>(scores, block.shared.q[own][block.q_slot][subtile].operand(0, within),
-                  block.shared.k[S::K_SLOTS > 1 ? slot : 0][subtile].operand(0, within), byte == 0);
-    }
-    wgmma_commit();
+        for (int byte = 0; byte < decltype(bytes)::value; byte += 32) {
+            const int subtile = byte / S::WIDTH, within = byte % S::WIDTH;
+            wgmma<In>(scores, block.shared.q[own][block.q_slot][subtile].operand(0, within),
+                      block.shared.k[S::K_SLOTS > 1 ? slot : 0][subtile].operand(0, within), byte == 0);
+        }
+        wgmma_commit();
+    };
+    // Heads of size 160 and 192 are common, and their last 64 channels are padding.
+    if (S::ROW_BYTES == 512 && block.launch.head_dim <= 192)
+        over(std::integral_constant<int, 3 * S::ROW_BYTES / 4>{});
+    else
+        over(std::integral_constant<int, S::ROW_BYTES>{});
 }
 
 // `meanwhile` runs while the tensor cores do.
