@@ -34,8 +34,9 @@ VEA_INLINE int vea_has_few_numbers(int32_t rows, int32_t keys, int32_t v_dim) {
     return rows < VEA_FEW_ROWS || keys < VEA_FEW_KEYS || v_dim < VEA_FEW_CHANNELS;
 }
 
-/* V has few values if it has more than a tile of keys, and no more than so many 32nds of those in its sample
- * differ in the probes' channels. Only the bits that e4m3 would keep count. */
+/* The rounding errors of values that repeat add up, and the probes see that only within a tile. So the screen
+ * compares the sampled values, in the probes' channels and in the bits that e4m3 would keep. V has few values
+ * if no more than so many 32nds of those differ. */
 enum { VEA_FEW_VALUES = 22, VEA_VALUE_SHIFT = 20, VEA_VALUE_MIXER = 0x2545f491 };
 
 /* Channels count as copies if their sizes in the sample lie within this ratio. */
@@ -44,7 +45,7 @@ enum { VEA_FEW_VALUES = 22, VEA_VALUE_SHIFT = 20, VEA_VALUE_MIXER = 0x2545f491 }
 typedef struct __attribute__((aligned(16))) vea_guard_block {
     uint32_t reasons;
     float least_v, most_v; /* the smallest of the head's `v_sizes` that is not 0, and the largest */
-    int32_t live_keys;
+    int32_t values;        /* how many of the live keys' differ, by the screen's estimate */
 } vea_guard_block;
 
 /* One launch's part in a guarded call. */
@@ -105,7 +106,7 @@ enum { VEA_ROW_CHANNELS = 32 }; /* the first, by which a row is judged */
 /* The terms count as at most so much of V's range, times the weight of all keys but the heaviest. */
 #define VEA_MOST_TERMS 0.25F
 
-/* No weights give smaller terms than even ones: V's size over the root of the count of keys. The probes can
+/* No weights give smaller terms than even ones: V's size over the root of the count of values. The probes can
  * miss those by chance, so the terms count as at least 1.25 times that. A sum of 32 magnitudes is 25.5 such
  * sizes. */
 #define VEA_EVEN_TERMS (1.25F / 25.5F)

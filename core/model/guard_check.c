@@ -108,7 +108,7 @@ static void find_sizes(judged_block *block, const vea_guard_block *record) {
             block->weights[channel] = vea_rcp(block->sizes[channel]);
     }
     if (!launch->guard.fills_range)
-        block->even_terms = (record->most_v * VEA_EVEN_TERMS) * vea_rcp(rough_root((float)record->live_keys));
+        block->even_terms = (record->most_v * VEA_EVEN_TERMS) * vea_rcp(rough_root((float)record->values));
     block->underflow_floor = fmaxf(launch->guard.v_range * VEA_UNDERFLOW_ROW, spread * VEA_UNDERFLOW_CODE);
 }
 

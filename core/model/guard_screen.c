@@ -88,10 +88,13 @@ static channel_sizes sample_queries(const screened_head *head, const vea_tensor 
     return sizes;
 }
 
-static bool has_few_values(const screened_head *head, const vea_tensor *v) {
+/* If one pair of keys in n has the same value, there are about n values. Gives 0 for few. */
+static int32_t count_values(const screened_head *head, const vea_tensor *v) {
+    if (head->live_count <= VEA_HOPPER_TILE_KEYS || v->shape[3] < VEA_FEW_CHANNELS)
+        return head->live_count;
     float row[VEA_MAX_CHANNELS];
     uint32_t values[VEA_MEAN_SAMPLES];
-    int32_t count = 0, distinct = 0;
+    int32_t count = 0, distinct = 0, pairs = 0;
     for (int32_t sample = 0; sample < VEA_MEAN_SAMPLES; sample++) {
         const int32_t key = vea_sampled_key(head->live_span, sample);
         if (!head->live[key])
@@ -100,19 +103,21 @@ static bool has_few_values(const screened_head *head, const vea_tensor *v) {
         uint32_t mixed = 0;
         for (int32_t probe = 0; probe < VEA_PROBES; probe++)
             mixed = mixed * VEA_VALUE_MIXER + (vea_f32_bits(row[VEA_FIRST_PROBE + probe]) >> VEA_VALUE_SHIFT);
-        bool is_new = true;
+        int32_t twins = 0;
         for (int32_t earlier = 0; earlier < count; earlier++)
-            is_new &= values[earlier] != mixed;
+            twins += values[earlier] == mixed;
         values[count++] = mixed;
-        distinct += is_new;
+        distinct += twins == 0;
+        pairs += twins;
     }
-    return head->live_count > VEA_HOPPER_TILE_KEYS && 32 * distinct <= VEA_FEW_VALUES * count;
+    if (32 * distinct <= VEA_FEW_VALUES * count)
+        return 0;
+    return pairs ? vea_min(head->live_count, count * (count - 1) / 2 / pairs) : head->live_count;
 }
 
-static uint32_t screen(const screen_job *job, const screened_head *head, int32_t group) {
+static uint32_t screen(const screen_job *job, const screened_head *head, int32_t group, int32_t values) {
     const vea_screen_job *limits = job->limits;
-    if (vea_has_few_numbers(head->sequence.rows, head->live_count, job->launch->v_dim) ||
-        has_few_values(head, &job->floats->v))
+    if (vea_has_few_numbers(head->sequence.rows, values, job->launch->v_dim))
         return VEA_FEW_NUMBERS;
     float each[VEA_MAX_CHANNELS];
     const channel_sizes of_q = sample_queries(head, &job->floats->q, group),
@@ -141,8 +146,9 @@ static void screen_head(const void *context, int64_t index, void *scratch) {
     }
     const channel_sizes of_v = sample_channels(&head, &job->floats->v, job->limits->smooth_v, true,
                                                job->launch->guard.v_sizes + index * job->launch->v_dim);
-    const vea_guard_block block = {screen(job, &head, group), of_v.largest > 0 ? of_v.smallest : 0,
-                                   of_v.largest, head.live_count};
+    const int32_t values = count_values(&head, &job->floats->v);
+    const vea_guard_block block = {screen(job, &head, group, values), of_v.largest > 0 ? of_v.smallest : 0,
+                                   of_v.largest, values};
     for (int32_t row = 0; row < head.sequence.rows; row += VEA_GUARD_ROWS)
         for (int32_t member = first_head; member < first_head + group; member++)
             job->launch->guard.blocks[vea_guard_index(mask, &head.sequence, member, row)] = block;

@@ -65,14 +65,20 @@ template <bool Bf16> __device__ __forceinline__ uint32_t find_twins(uint2 pairs)
     return find_twins({a.x, a.y, b.x, b.y});
 }
 
-__device__ __forceinline__ bool has_few_values(uint32_t twins, uint32_t counted, int keys) {
-    const int distinct = __popc(__ballot_sync(ALL_LANES, __ffs(twins) == lane() + 1));
-    return keys > VEA_MAP_KEYS && 32 * distinct <= VEA_FEW_VALUES * __popc(counted);
+// Gives 0 for few values. If one pair of keys in n has the same value, there are about n.
+__device__ __forceinline__ int count_values(uint32_t twins, uint32_t counted, int keys) {
+    const uint32_t earlier = counted >> lane() & 1 ? twins & counted & (1u << lane()) - 1 : 0;
+    const uint32_t repeats = __ballot_sync(ALL_LANES, earlier), count = __popc(counted);
+    if (keys <= VEA_MAP_KEYS || !repeats)
+        return keys;
+    if (32 * (count - __popc(repeats)) <= VEA_FEW_VALUES * count)
+        return 0;
+    return min(keys, count * (count - 1) / 2 / __reduce_add_sync(ALL_LANES, __popc(earlier)));
 }
 
 __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const vea_screen_job &job,
-                                               const Sizes (&sizes)[3], int rows, int keys) {
-    if (vea_has_few_numbers(rows, keys, launch.v_dim))
+                                               const Sizes (&sizes)[3], int rows, int values) {
+    if (vea_has_few_numbers(rows, values, launch.v_dim))
         return VEA_FEW_NUMBERS;
     const float product =
         __fmul_rn(__fmul_rn(sizes[Q].top(), sizes[K].top()), __fmul_rn(launch.log2_scale, 8));
@@ -82,20 +88,20 @@ __device__ __forceinline__ uint32_t judge_head(const vea_launch &launch, const v
     return are_alike ? VEA_ALIKE_CHANNELS : 0;
 }
 
-// What the records of a head's blocks start as. `keys` counts the live ones, or is 0 if they have few values.
+// What the records of a head's blocks start as.
 __device__ __forceinline__ vea_guard_block first_record(const vea_launch &launch, const vea_screen_job &job,
-                                                        const Sizes (&sizes)[3], int rows, int keys) {
-    return {judge_head(launch, job, sizes, rows, keys),
-            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top(), keys};
+                                                        const Sizes (&sizes)[3], int rows, int values) {
+    return {judge_head(launch, job, sizes, rows, values),
+            sizes[V].largest ? __uint_as_float(sizes[V].smallest) : 0, sizes[V].top(), values};
 }
 
 // The threads that hold a head's V call it. Gives the head's reasons.
 __device__ __forceinline__ uint32_t start_records(const vea_launch &launch, const vea_screen_job &job,
                                                   const Sizes (&sizes)[3], const vea_sequence &sequence,
-                                                  int first_head, int group, int keys) {
+                                                  int first_head, int group, int values) {
     const int rows = launch.mask.cu_seqlens_q ? sequence.rows : launch.q_len;
     const int blocks = (rows + VEA_GUARD_ROWS - 1) / VEA_GUARD_ROWS;
-    vea_guard_block record = first_record(launch, job, sizes, sequence.rows, keys);
+    vea_guard_block record = first_record(launch, job, sizes, sequence.rows, values);
     const uint32_t reasons = record.reasons;
 #pragma unroll 1
     for (int block = threadIdx.x; block < blocks; block += blockDim.x) {

@@ -18,7 +18,7 @@ namespace vea::quantize {
 // Of 16-bit rows that can be read in runs. A warp's 64 channels pass through shared memory.
 template <bool Bf16>
 __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset, uint32_t counted, bool sums,
-                                            uint32_t summed_bits) {
+                                            bool screens_v) {
     constexpr int ROWS_AT_ONCE = 32 * RUN / VEA_SAMPLE_WARP_CHANNELS;
     const int warp = (threadIdx.z * blockDim.y * blockDim.x + thread_index()) / 32;
     uint32_t(&rows)[SAMPLES][32] = room<uint32_t[SAMPLES][32]>()[warp];
@@ -35,16 +35,15 @@ __device__ __forceinline__ Sample read_runs(const Head &head, int64_t own_offset
         static_cast<const uint16_t *>(head.source.data) + own_offset + VEA_FIRST_PROBE));
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncwarp();
-    const uint32_t twins = summed_bits >> 31 ? 0 : find_twins<Bf16>(probed); // slow, so it starts first
+    const uint32_t twins = screens_v ? find_twins<Bf16>(probed) : 0; // slow, so it starts first
     Sample sample =
-        Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, summed_bits);
+        Sample::of_pairs<Bf16, 8>([&](int row) { return rows[row][lane()]; }, counted, sums, screens_v);
     sample.twins = twins;
     return sample;
 }
 
 // Of any type, stride and head size.
-__device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t counted, bool,
-                              uint32_t summed_bits) {
+__device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t counted, bool, bool screens_v) {
     const auto read = [&](int channel, float &first, float &sum, float &low, float &high) {
         float values[SAMPLES];
         head.load_samples(own_offset, channel, values);
@@ -53,8 +52,7 @@ __device__ Sample read_values(const Head &head, int64_t own_offset, uint32_t cou
         first = values[0], low = -minus_infinity(), high = minus_infinity();
 #pragma unroll
         for (int row = 0; row < SAMPLES; row++) {
-            sum = counted >> row & 1 ? __fadd_rn(sum, summed_bits >> 31 ? values[row] : fabsf(values[row]))
-                                     : sum;
+            sum = counted >> row & 1 ? __fadd_rn(sum, screens_v ? fabsf(values[row]) : values[row]) : sum;
             low = fminf(low, values[row]), high = fmaxf(high, values[row]);
         }
     };
@@ -114,23 +112,23 @@ __device__ __forceinline__ void sample_head(const vea_launch &launch, const vea_
     const int own_row = counted >> lane() & 1 ? row : rows.first;
     Sample sample;
     if (counted)
-        sample = Read(head, head.offset + own_row * head.source.stride[2], counted, sums || screens_v,
-                      screens_v ? 0x7fff7fff : ~0u);
+        sample =
+            Read(head, head.offset + own_row * head.source.stride[2], counted, sums || screens_v, screens_v);
     if (job.summaries)
         summarise(launch, job, index, operand, sample, sums ? __popc(counted) : 0);
     if (launch.guard.blocks) {
         const bool is_centred = operand == K ? screen.smooth_k : operand == V && screen.smooth_v;
         const float2 sizes = sample.sizes(operand, is_centred);
         of_heads[threadIdx.z][operand].add(sizes);
-        const int keys = operand == V && has_few_values(sample.twins, counted, rows.count) ? 0 : rows.count;
+        const int values = operand == V ? count_values(sample.twins, counted, rows.count) : 0;
         __syncthreads();
         if (operand == V) {
 #pragma unroll
             for (int i = 0; i < 2; i++)
                 if (const int channel = 2 * threadIdx.x + i; channel < launch.v_dim)
                     launch.guard.v_sizes[int64_t{index} * launch.v_dim + channel] = i ? sizes.y : sizes.x;
-            const uint32_t reasons =
-                start_records(launch, screen, of_heads[threadIdx.z], sequence, kv_head * group, group, keys);
+            const uint32_t reasons = start_records(launch, screen, of_heads[threadIdx.z], sequence,
+                                                   kv_head * group, group, values);
             if (job.summaries && threadIdx.x == 0)
                 job.summaries[index].reasons = reasons;
         }

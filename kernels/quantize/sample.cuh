@@ -17,8 +17,9 @@ struct Sample {
     // `pair(row)` gives both channels in 16 bits, and is asked for AtOnce rows at a time. `counted` has a bit
     // for each row. One that does not count repeats the first, which does.
     template <bool Bf16, int AtOnce, typename Pair>
-    __device__ static Sample of_pairs(Pair pair, uint32_t counted, bool sums, uint32_t summed_bits) {
+    __device__ static Sample of_pairs(Pair pair, uint32_t counted, bool sums, bool is_v) {
         using Run = PackedRun<Bf16>;
+        const uint32_t summed_bits = is_v ? 0x7fff7fff : ~0u;
         Sample sample{Run::widen(pair(0))};
         uint32_t low = Run::infinite(false).words[0], high = Run::infinite(true).words[0];
 #pragma unroll 1

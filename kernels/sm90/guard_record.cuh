@@ -44,7 +44,7 @@ struct BlockLimits {
             fmaxf(__fmul_rn(launch.guard.v_range, VEA_UNDERFLOW_ROW), __fmul_rn(spread, VEA_UNDERFLOW_CODE)),
             launch.guard.fills_range
                 ? 0
-                : __fmul_rn(__fmul_rn(record.most_v, VEA_EVEN_TERMS), rcp(rough_root(record.live_keys)))};
+                : __fmul_rn(__fmul_rn(record.most_v, VEA_EVEN_TERMS), rcp(rough_root(record.values)))};
     }
 };
 

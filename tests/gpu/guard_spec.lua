@@ -97,6 +97,31 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
             end
         end)
 
+        it("makes its model's choices where values repeat", function()
+            needs.gpu(variant)
+            for seed, dtype in ipairs { "bf16", "f16", "f32" } do
+                local sizes = { heads = 24, q_len = 64, kv_len = 600, head_dim = 64 }
+                local problem = vea.generate(merge(sizes, { dtype = dtype, seed = seed }))
+                problem.q:copy(problem.q * 0.55)
+                for head = 0, 23 do
+                    local v, period = problem.v[0][head], ({ 40, 60, 100, 150, 200, 300 })[head % 6 + 1]
+                    v:reshape({ -1, period, 64 }):copy(v:slice(0, 0, period) * 1)
+                end
+                if seed == 2 then
+                    problem.mask = (vea.arange(600) - 300):abs():gt(90):reshape { 1, 1, 1, 600 }
+                end
+                local full = vea.attention(problem, { variant = variant, splits = 1 }).precision.full
+                assert.is_true(full > 0 and full < 1, full)
+                local want = stream.attend(variant, problem, { splits = 1 })
+                for _, blocks in ipairs { 0, 1 } do
+                    quantizers.in_attention(blocks, function()
+                        local got = stream.attend(variant, problem:to("cuda"), { splits = 1 })
+                        bits.expect_same(got, want, tostring(problem))
+                    end)
+                end
+            end
+        end)
+
         it("makes its model's choices in blocks that lie near its limits", function()
             needs.gpu(variant)
             for seed, head_dim in ipairs { 24, 64, 128, 256 } do

@@ -204,6 +204,16 @@ def test_few_rows_over_many_keys_are_within_the_bounds(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_alike_rows_over_tokens_that_repeat_as_in_a_text_are_within_the_bounds(device):
+    for seed in range(8):
+        generator = torch.Generator().manual_seed(seed)
+        q, k, v = (torch.randn(n, 64, generator=generator) for n in (64, 3000, 3000))
+        tokens = torch.multinomial(1 / torch.arange(1.0, 3001), 3000, True, generator=generator)
+        qkv = [x.bfloat16()[None, None] for x in (q[0] + 0.3 * q, k[tokens], v[tokens])]
+        assert Truth(*qkv).holds(vea_torch.attention(*(x.to(device) for x in qkv))), seed
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_later_tokens_cannot_spoil_earlier_rows(device):
     for seed in range(40):
         choose, generator = random.Random(seed), torch.Generator().manual_seed(seed)

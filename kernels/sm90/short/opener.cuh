@@ -40,7 +40,7 @@ template <int Dim, bool Bf16> struct Opener {
         const auto pair = [&](int sample) {
             return __ldcg(&reinterpret_cast<const uint4 *>(first)[__shfl_sync(ALL_LANES, own_run, sample)].x);
         };
-        return Sample::of_pairs<Bf16, SAMPLES>(pair, ~0u, sums, operand == V ? 0x7fff7fff : ~0u);
+        return Sample::of_pairs<Bf16, SAMPLES>(pair, ~0u, sums, operand == V);
     }
 
     __device__ void sample(quantize::Operand operand, int box) const {
@@ -105,8 +105,7 @@ template <int Dim, bool Bf16> struct Opener {
         }
     }
 
-    // Gives the keys as first_record takes them.
-    __device__ int place_and_count_keys() const {
+    __device__ int place_and_count_values() const {
         const vea_floats &v = given.call.screen.v;
         const int keys = given.launch.kv_len;
         const uint16_t *row = static_cast<const uint16_t *>(v.data) +
@@ -115,16 +114,16 @@ template <int Dim, bool Bf16> struct Opener {
         const uint2 probed = __ldcg(reinterpret_cast<const uint2 *>(row + VEA_FIRST_PROBE));
         place_blocks();
         __syncwarp();
-        return quantize::has_few_values(quantize::find_twins<Bf16>(probed), ~0u, keys) ? 0 : keys;
+        return quantize::count_values(quantize::find_twins<Bf16>(probed), ~0u, keys);
     }
 
     // `warp` counts in its coder, whose first buffer in this job is `at`.
     template <bool IsV> __device__ void open(int warp, Barrier &opened, Cursor<Own::BUFFERS> at) const {
         const bool places = IsV && warp == PLACING_WARP;
         const int box = 1 - warp % 2;
-        int keys = 0;
+        int values = 0;
         if (places)
-            keys = place_and_count_keys();
+            values = place_and_count_values();
         else if (box < Own::BOXES && (!IsV || warp < 2))
             sample(IsV ? quantize::V : warp < 2 ? quantize::Q : quantize::K, box);
         __syncwarp();
@@ -133,7 +132,7 @@ template <int Dim, bool Bf16> struct Opener {
             return;
         const vea_launch &launch = given.launch;
         const vea_guard_block record =
-            screens() ? quantize::first_record(launch, given.call.screen, shared.sizes, launch.q_len, keys)
+            screens() ? quantize::first_record(launch, given.call.screen, shared.sizes, launch.q_len, values)
                       : vea_guard_block{};
         __syncwarp();
         if (lane() < 3)
