@@ -57,7 +57,11 @@ typedef struct vea_guard {
     float most_slope;      /* of a logit, in P's codes for each unit of score */
     float v_range;         /* the largest of V's codes */
     int32_t fills_range;   /* each channel's codes do, as without one_pass */
+    int32_t verdicts;      /* after the short kernel: its thread blocks, which each have a word of `found` */
 } vea_guard;
+
+/* In such a word, a consumer has this bit, shifted by its number, until it has checked all its blocks. */
+enum { VEA_UNCHECKED = 1 << 8 };
 
 VEA_INLINE int vea_guard_takes(const vea_guard *guard, uint32_t reasons) {
     return !(reasons & guard->skips) && (!guard->needs || reasons & guard->needs);
@@ -75,9 +79,10 @@ VEA_INLINE int64_t vea_guard_index(const vea_mask *mask, const vea_sequence *seq
            vea_first_piece(mask, sequence->index, sequence->first_row, VEA_GUARD_ROWS) + row / VEA_GUARD_ROWS;
 }
 
-/* The blocks, then `found` in the room of one more, and then `v_sizes`. */
+/* The blocks, then `found` with room for a verdict on each, and then `v_sizes`. */
 VEA_INLINE int64_t vea_guard_bytes(const vea_mask *mask, int32_t v_dim) {
-    return (vea_guard_block_count(mask) + 1) * (int64_t)sizeof(vea_guard_block) +
+    return vea_guard_block_count(mask) * (int64_t)(sizeof(vea_guard_block) + sizeof(uint32_t)) +
+           (int64_t)sizeof(uint32_t) +
            (int64_t)mask->sequences * mask->kv_heads * v_dim * (int64_t)sizeof(float);
 }
 

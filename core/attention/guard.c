@@ -84,10 +84,11 @@ vea_guarded_launches vea_guard_launches(const vea_guard_plan *guard, const vea_l
                                      .screen = guard->screen};
     vea_guard_block *blocks = guard->second.parts[VEA_PART_GUARD].data;
     launches.screen.second_counter = guard->second.parts[VEA_PART_COUNTER].data;
-    vea_guard_block *end = blocks + vea_guard_block_count(&first->mask);
+    const int64_t count = vea_guard_block_count(&first->mask);
+    uint32_t *found = (uint32_t *)(blocks + count);
     launches.int8.guard = launches.qk16.guard = (vea_guard){.blocks = blocks,
-                                                            .found = (uint32_t *)end,
-                                                            .v_sizes = (float *)(end + 1),
+                                                            .found = found,
+                                                            .v_sizes = (float *)(found + 1 + count),
                                                             .v_range = guard->v_range,
                                                             .fills_range = guard->fills_range};
     launches.int8.guard.most_slope = vea_guard_most_slope(first->head_dim, int8_top);

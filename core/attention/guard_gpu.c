@@ -9,22 +9,25 @@
 VEA_EMBEDDED_IMAGE(full);
 VEA_EMBEDDED_IMAGE(merged);
 
-/* An odd count, or the same block of every head would fall to the same few teams. Where it follows the short
- * kernel it mostly only reads the records, and the fewer thread blocks do that, the sooner they start. */
-static int64_t count_teams(int64_t blocks, int32_t multiprocessors, bool follows_short) {
+/* After the short kernel there is mostly no work, and more teams would wait 1.4 us for SMs. With this many
+ * blocks that no longer matters. */
+enum { MANY_BLOCKS = 4096 };
+
+/* An odd count, or the same block of every head would fall to the same few teams. */
+static int32_t count_teams(int64_t blocks, int32_t multiprocessors, bool follows_short) {
     /* Clusters cannot fill every SM. */
-    const int64_t most = VEA_FULL_BLOCKS_AN_SM * multiprocessors / (VEA_FULL_TEAM + 1),
-                  reading = vea_pieces(blocks, VEA_FULL_THREADS), least = 2 * most / 5;
-    return (!follows_short || reading > most ? most : reading > least ? reading : least) | 1;
+    const int32_t most = VEA_FULL_BLOCKS_AN_SM * multiprocessors / (VEA_FULL_TEAM + 1);
+    return (follows_short && blocks < MANY_BLOCKS ? 2 * most / 5 : most) | 1;
 }
 
-vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream) {
+vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream,
+                           bool starts_early) {
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
     vea_launch launch = launches->qk16;
     launch.lse_offset = NULL;
     const int64_t blocks = vea_guard_block_count(&launch.mask);
-    const int64_t teams = count_teams(blocks, multiprocessors, !launch.guard.found);
+    const int64_t teams = count_teams(blocks, multiprocessors, launch.guard.verdicts > 0);
     const int32_t type = vea_full_type(&launches->screen);
     return vea_gpu_launch(&(vea_kernel_call){.image = &full_image,
                                              .entry = type == VEA_FLOATS_BF16  ? "vea_full_bf16"
@@ -35,7 +38,7 @@ vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, vo
                                              .grid = {VEA_FULL_TEAM * (blocks < teams ? blocks : teams)},
                                              .block = {VEA_FULL_THREADS},
                                              .shared_bytes = VEA_FULL_SHARED_BYTES,
-                                             .starts_early = true,
+                                             .starts_early = starts_early,
                                              .arguments = {&launch, &launches->screen}});
 }
 
@@ -63,7 +66,7 @@ static vea_status launch_each(vea_guarded_launches *launches, int32_t gpu, void 
         launches->qk16.progress = launches->int8.progress;
     }
     VEA_TRY(launch_checked(&vea_hopper_qk16, &launches->qk16, gpu, stream, after_quantizer));
-    return vea_launch_full(launches, gpu, stream);
+    return vea_launch_full(launches, gpu, stream, true);
 }
 
 vea_status vea_launch_guarded(const vea_guarded_launches *launches, int32_t gpu, void *stream,
@@ -88,5 +91,6 @@ vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu
     vea_guarded_launches own = *launches;
     VEA_TRY(vea_sample_on_gpu(vea_first_launch(&own), &own.screen, NULL, gpu, stream));
     own.qk16.guard.found = &own.qk16.guard.blocks->reasons; /* the first block's are those of all */
-    return vea_launch_full(&own, gpu, stream);
+    /* Beside the sample's kernel some clusters would find no room, and run after all the others. */
+    return vea_launch_full(&own, gpu, stream, false);
 }

@@ -15,7 +15,8 @@ bool vea_is_all_full(const vea_launch *launch);
 /* Enqueues the screen and the FP32 kernel, which is all that such a call needs. */
 vea_status vea_launch_all_full(const vea_guarded_launches *launches, int32_t gpu, void *stream);
 
-/* Its last step alone. */
-vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream);
+/* Its last step alone. With `starts_early` it takes SMs as the last kernel leaves them. */
+vea_status vea_launch_full(const vea_guarded_launches *launches, int32_t gpu, void *stream,
+                           bool starts_early);
 
 #endif

@@ -144,8 +144,10 @@ static vea_status launch_short(const vea_staged *staged, vea_guarded_launches *l
     const int32_t gpu = staged->device.index;
     int32_t architecture, multiprocessors;
     VEA_TRY(vea_gpu_traits(gpu, &architecture, &multiprocessors));
-    const int64_t jobs = count_jobs(launch, job_blocks),
-                  most_blocks = multiprocessors * vea_pieces(jobs, SHORT_JOBS * multiprocessors);
+    const int64_t jobs = count_jobs(launch, job_blocks);
+    const int32_t thread_blocks =
+        vea_min((int32_t)jobs, multiprocessors * (int32_t)vea_pieces(jobs, SHORT_JOBS * multiprocessors));
+    launches->qk16.guard.verdicts = thread_blocks;
     /* Under a causal mask, a thread block's only job should not have all the longest blocks. */
     const bool mixes =
         jobs <= multiprocessors && launch->mask.right == 0 && launch->mask.left >= launch->kv_len;
@@ -168,7 +170,7 @@ static vea_status launch_short(const vea_staged *staged, vea_guarded_launches *l
                            .entry = entries[call.screen.q.type == VEA_FLOATS_BF16][launch->padded_dim / 128],
                            .gpu = gpu,
                            .stream = stream,
-                           .grid = {jobs < most_blocks ? jobs : most_blocks},
+                           .grid = {thread_blocks},
                            .block = {SHORT_THREADS(launch->padded_dim)},
                            .shared_bytes = HOPPER_SHARED_BYTES,
                            .starts_early = true,
@@ -186,6 +188,5 @@ vea_status vea_attend_short(const vea_staged *staged, const vea_guard_plan *guar
                                                            .k = vea_floats_of(&problem->k, problem->layout),
                                                            .v = vea_floats_of(&problem->v, problem->layout)}};
     VEA_TRY(launch_short(staged, &launches, job_blocks, stream));
-    launches.qk16.guard.found = NULL; /* which no kernel has cleared */
-    return guard->problem ? vea_launch_full(&launches, staged->device.index, stream) : VEA_OK;
+    return guard->problem ? vea_launch_full(&launches, staged->device.index, stream, true) : VEA_OK;
 }

@@ -32,6 +32,11 @@ template <int Registers> __device__ __forceinline__ void grow_registers() {
 #endif
 }
 
+// So many threads meet at a named barrier.
+__device__ __forceinline__ void sync_threads(int barrier, int count) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
+}
+
 struct Barrier {
     uint64_t state;
 

@@ -92,8 +92,9 @@ template <int Type> __device__ void attend(Shared &shared, const Block &block, b
         RowTotals tiles_of_team[TEAM];
 #pragma unroll
         for (int other = 0; other < TEAM; other++)
-            tiles_of_team[other] = RowTotals::of(
-                *static_cast<const SharedRow *>(__cluster_map_shared_rank(&shared.rows[team_row], other)));
+            if (first + other < tiles.to)
+                tiles_of_team[other] = RowTotals::of(*static_cast<const SharedRow *>(
+                    __cluster_map_shared_rank(&shared.rows[team_row], other)));
         __cluster_barrier_arrive();
 #pragma unroll
         for (const RowTotals &tile : tiles_of_team)
@@ -132,6 +133,16 @@ __device__ __forceinline__ int cost_of(const vea_launch &launch, const vea_scree
     return own || follows ? 1 + block.tiles().to - block.tiles().from : 0;
 }
 
+// The first from there on that has a cost, or THREADS. One by one, the search would take 10 us.
+__device__ __forceinline__ int next_flagged(const Shared &shared, int from) {
+    int least = THREADS;
+#pragma unroll
+    for (int i = 0; i < THREADS; i += 32)
+        if (const int own = i + lane(); own >= from && shared.costs[own])
+            least = min(least, own);
+    return __reduce_min_sync(ALL_LANES, least);
+}
+
 // Each thread looks at one block's record, and then the team takes the flagged blocks in turn. The last come
 // first, since under a causal mask they take longest.
 template <int Type>
@@ -143,8 +154,7 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
          first -= THREADS * teams) {
         const int own = first - static_cast<int>(threadIdx.x) * teams;
         const int own_cost = own >= 0 ? cost_of(launch, job, own) : 0;
-        const int count = __syncthreads_count(own_cost);
-        if (!count)
+        if (!__syncthreads_or(own_cost))
             continue;
         shared.costs[threadIdx.x] = own_cost;
         __syncthreads();
@@ -153,10 +163,7 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
         for (int i = 0; i < THREADS; i += 32)
             all_costs += __reduce_add_sync(ALL_LANES, shared.costs[i + lane()]);
 #pragma unroll 1
-        for (int i = 0, left = count; left > 0; i++) {
-            if (!shared.costs[i])
-                continue;
-            left--;
+        for (int i = next_flagged(shared, 0); i < THREADS; i = next_flagged(shared, i + 1)) {
             Block block(launch, job, first - i * teams);
             // Sharing doubles the work, which pays only for a block that the others would wait for.
             const bool as_team = TEAM * (shared.costs[i] - 2) > 2 * all_costs && !block.captures;
@@ -169,12 +176,29 @@ __device__ void redo_flagged_blocks(Shared &shared, const vea_launch &launch, co
     }
 }
 
-// With no `found`, only the records can tell.
+// The short kernel's thread blocks are all running, and give their verdicts before they end.
+__device__ __forceinline__ bool has_bad_verdict(const vea_guard &guard) {
+    uint32_t reasons = 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < guard.verdicts; i += THREADS) {
+        uint32_t word;
+        do
+            asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];"
+                         : "=r"(word)
+                         : "l"(guard.found + i)
+                         : "memory");
+        while (word >= VEA_UNCHECKED);
+        reasons |= word;
+    }
+    return __syncthreads_or(reasons);
+}
+
+// One thread block always waits, so that this kernel does not end before the last.
 __device__ __forceinline__ bool may_have_work(const vea_guard &guard) {
-    if (!guard.found)
-        return true;
-    wait_for_last_kernel();
-    return __ldcg(guard.found) & VEA_FULL_REASONS;
+    const bool is_bad = guard.verdicts && has_bad_verdict(guard);
+    if (!guard.verdicts || blockIdx.x == 0)
+        wait_for_last_kernel();
+    return guard.verdicts ? is_bad : __ldcg(guard.found) & VEA_FULL_REASONS;
 }
 
 } // namespace vea::full

@@ -26,7 +26,7 @@ template <bool Bf16, int Runs> struct TileCoder {
     }
 
     __device__ void sync() const {
-        asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(CODER_THREADS) : "memory");
+        sync_threads(barrier, CODER_THREADS);
     }
 
     __device__ float largest_in_coder(float magnitude) {

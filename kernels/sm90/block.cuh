@@ -46,7 +46,7 @@ template <typename S> struct Block {
 
     // Both wait for the consumer's other warps.
     __device__ void sync_warps() const {
-        asm volatile("bar.sync %0, 128;" ::"r"(1 + S::CONSUMERS + consumer) : "memory");
+        sync_threads(1 + S::CONSUMERS + consumer, 128);
     }
 
     __device__ bool any_thread(bool own) const {

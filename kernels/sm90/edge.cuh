@@ -57,18 +57,21 @@ template <typename S> struct Edge {
         return S::WIDE || !block.any_thread(is_too_flat());
     }
 
+    template <bool = false>
     __device__ static void hide(Scores<float> &scores, float (&)[2], const vea_span (&bands)[2]) {
         hopper::hide(scores, {visible_keys(bands[0]), visible_keys(bands[1])});
     }
 
-    // A lane that sees no key of a row takes no part in it, as its slope is NaN.
+    // A lane that sees no key of a row takes no part in it, as its slope is NaN. Bands that are known to
+    // start with the tile need no branch.
+    template <bool StartsWithTile = false>
     __device__ static void hide(Scores<int> &scores, float (&slope)[2], const vea_span (&bands)[2]) {
         const int own = key_of_bit(0, fresh_thread() % 4), to[] = {bands[0].to - own, bands[1].to - own};
         bool sees[] = {to[0] > 0, to[1] > 0};
-        if (__any_sync(ALL_LANES, min(bands[0].to, bands[1].to) < TILE_KEYS / 2))
+        if (StartsWithTile || __any_sync(ALL_LANES, min(bands[0].to, bands[1].to) < TILE_KEYS / 2))
             hide_keys<true, 0, LANE_KEYS / 2>(scores, to);
         hide_keys<true, LANE_KEYS / 2, LANE_KEYS>(scores, to);
-        if (__any_sync(ALL_LANES, max(bands[0].from, bands[1].from) > 0)) {
+        if (!StartsWithTile && __any_sync(ALL_LANES, max(bands[0].from, bands[1].from) > 0)) {
             hide_keys<false, 0, LANE_KEYS>(scores, {bands[0].from - own, bands[1].from - own});
             sees[0] = visible_keys(bands[0]), sees[1] = visible_keys(bands[1]);
         }

@@ -17,7 +17,7 @@ template <typename S> struct Turn {
 
     __device__ void take() const {
         if (S::TAKES_TURNS)
-            asm volatile("bar.sync %0, 256;" ::"r"(1 + consumer) : "memory");
+            sync_threads(1 + consumer, 256);
     }
 
     __device__ void pass() const {

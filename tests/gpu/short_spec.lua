@@ -78,6 +78,17 @@ for _, variant in ipairs { "hopper", "hopper_qk16" } do
             end
         end)
 
+        it("sends on to FP32 a lone block, and a head whose sample has few values", function()
+            needs.gpu(variant)
+            local sizes = { batch = 5, heads = 30, q_len = 130, kv_len = 140, head_dim = 64 }
+            local flat, repeated = generate(sizes), generate(sizes)
+            local rows = flat.q[{ 4, 29 }]:slice(0, 64, 128)
+            rows:copy(rows * 1e-3)
+            repeated.v[{ 2, 7 }]:fill(1)
+            expect_model(flat, { 1, 2, 4 })
+            expect_model(repeated, { 1, 4 })
+        end)
+
         it("takes more jobs than its thread blocks have bits for", function()
             needs.gpu(variant)
             local multiprocessors = require("vea.attention.variants").gpus()[1].multiprocessors

@@ -4,6 +4,7 @@
 
 #include "sm90/consumer.cuh"
 #include "sm90/short/jobs.cuh"
+#include "sm90/short/verdict.cuh"
 
 namespace vea::hopper::in_one_launch {
 
@@ -11,30 +12,27 @@ namespace vea::hopper::in_one_launch {
 // is worth its room in the instruction cache.
 constexpr int FEW_KEYS = 80;
 
-// From a tile's K to its P.
+// From a tile's K to its P. A jump mostly misses the instruction cache, so the usual tiles take only one.
 template <typename S>
 __device__ __forceinline__ void weigh_tile(Block<S> &block, uint32_t slot, bool is_cut, Codes &p) {
-    const Edge<S> edge{block, slot};
     Scores<Score<S>> scores;
     float slope[2];
-    vea_span bands[2] = {};
-    bool is_flat = false, has_few = false;
-    find_scores(block, scores, slope, slot, [&] {
-        if (!is_cut)
-            return;
-        bands[0] = edge.band(0), bands[1] = edge.band(1);
-        has_few = S::DIM == 64 && __all_sync(ALL_LANES, max(bands[0].to, bands[1].to) <= FEW_KEYS);
-        is_flat = !S::WIDE && __any_sync(ALL_LANES, edge.is_too_flat());
-    });
-    if (__builtin_expect(is_flat, false))
-        return weigh<true>(block, scores, slope, {edge.visible_keys(bands[0]), edge.visible_keys(bands[1])},
-                           p);
-    if (has_few) {
+    find_scores(block, scores, slope, slot, [] {});
+    if (is_cut) {
+        const Edge<S> edge{block, slot};
+        const vea_span bands[] = {edge.band(0), edge.band(1)};
+        const bool is_flat = !S::WIDE && __any_sync(ALL_LANES, edge.is_too_flat());
+        const bool sees_few =
+            (max(bands[0].to, bands[1].to) <= FEW_KEYS) & (max(bands[0].from, bands[1].from) <= 0);
+        if (S::DIM == 64 && !is_flat & __all_sync(ALL_LANES, sees_few)) {
+            edge.template hide<true>(scores, slope, bands);
+            return weigh<false, FEW_KEYS / 4>(block, scores, slope, {}, p);
+        }
+        if (is_flat)
+            return weigh<true>(block, scores, slope,
+                               {edge.visible_keys(bands[0]), edge.visible_keys(bands[1])}, p);
         edge.hide(scores, slope, bands);
-        return weigh<false, FEW_KEYS / 4>(block, scores, slope, {}, p);
     }
-    if (is_cut)
-        edge.hide(scores, slope, bands);
     weigh<false>(block, scores, slope, {}, p);
 }
 
@@ -117,6 +115,18 @@ template <int Dim, bool Bf16> struct Consumer {
         start_rows(block, q_scale);
     }
 
+    // A block that gets a second pass may fail there, so any reason counts.
+    __device__ void report(Next own, uint32_t reason) const {
+        if ((!reason && after(own).jobs) || !given.launch.guard.blocks || fresh_thread() % 128)
+            return;
+        if (reason & VEA_QK16_REASONS)
+            atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
+        if (reason)
+            Verdict{given}.add(reason);
+        if (!after(own).jobs)
+            Verdict{given}.close(number);
+    }
+
     template <bool Wide> __device__ __forceinline__ void attend(const vea_launch &launch, Next own) const {
         Block<Shape<Dim, Wide>> block{shared, launch, given.plan, number, static_cast<int>(job_at.slot),
                                       {},     0,      own.block};
@@ -125,13 +135,13 @@ template <int Dim, bool Bf16> struct Consumer {
         block.sync_warps();
         fetch_q(after(own));
         if (uniform(block.place().rows) <= 0)
-            return;
+            return report(own, 0);
         // P cannot carry a NaN of K's scales, so V's unit does.
         const auto with_k = [&](float unit) { return __fmaf_rn(block.place().k_step, 0, unit); };
         const KeptRow row =
             kept_row(block, {with_k(block.place().v_unit.size), with_k(block.place().v_unit.least)});
-        if (launch.guard.blocks && check_block(block, row) & VEA_QK16_REASONS)
-            atomicOr(&shared.noisy_jobs, own.jobs & -own.jobs);
+        if (launch.guard.blocks)
+            report(own, check_block(block, row));
         if (has_rows(block.place()))
             store_block(block, row);
     }

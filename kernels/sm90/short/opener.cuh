@@ -5,6 +5,7 @@
 #include "quantize/sample.cuh"
 #include "sm90/scheduler.cuh"
 #include "sm90/short/jobs.cuh"
+#include "sm90/short/verdict.cuh"
 
 namespace vea::hopper::in_one_launch {
 
@@ -140,6 +141,8 @@ template <int Dim, bool Bf16> struct Opener {
         if (lane() == 0) {
             job.is_wide = redoes || record.reasons || vea_has_wide_qk(&launch);
             job.first_buffer = at.before();
+            if (record.reasons & VEA_FULL_REASONS)
+                Verdict{given}.add(record.reasons);
         }
         opened.arrive();
         if (screens()) // the consumers need them only after the V that this warp codes

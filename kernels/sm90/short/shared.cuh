@@ -66,8 +66,4 @@ struct Arguments {
     const short_call &call;
 };
 
-__device__ __forceinline__ void sync_threads(int barrier, int count) {
-    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(count) : "memory");
-}
-
 } // namespace vea::hopper::in_one_launch

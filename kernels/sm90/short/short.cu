@@ -7,7 +7,7 @@
 // A job is some blocks of 64 rows that share a KV head. Under the guard it has 16-bit Q and K if its sample
 // calls for them, and a second pass redoes the blocks that fail later. Only guard/full.cu follows.
 //
-// Read on in this order: jobs, coder, fetcher, opener, consumer.
+// Read on in this order: jobs, coder, fetcher, opener, consumer, verdict.
 //
 //   Barrier           Who arrives            Who waits        What it guards
 //   job_ring.full     the placer             all              a job's place, means, scales and precision
@@ -16,7 +16,6 @@
 //   stage_ring.full   that coder             consumers        it has the codes, with their Step or VChange
 //   stage_ring.empty  each block's consumer  the next coder   it is free; the coder arrives for ended blocks
 //   q_landed          a consumer, TMA        that consumer    its Q has landed
-#include "common/chain.cuh"
 #include "sm90/short/coder.cuh"
 #include "sm90/short/consumer.cuh"
 
@@ -53,7 +52,6 @@ template <int Dim, bool Bf16> __device__ __forceinline__ void attend(const Argum
                   (Own::CONSUMERS + CODERS) * FIRST_REGISTERS);
     extern __shared__ __align__(1024) char short_memory[];
     Own &shared = *reinterpret_cast<Own *>(short_memory);
-    let_next_kernel_start();
     prepare(shared, given.plan);
 
     // Each warp waits for the last kernel, which may be the caller's own, just before its first load.
@@ -66,6 +64,9 @@ template <int Dim, bool Bf16> __device__ __forceinline__ void attend(const Argum
         Coder<Dim, Bf16, false>{shared, given}.run();
     } else {
         shrink_registers<V_REGISTERS>();
+        if (threadIdx.x == 128 * CODERS - 1) // its warp takes no sample
+            Verdict{given}.open(min(given.plan.job_blocks, Own::CONSUMERS));
+        __syncwarp();
         Coder<Dim, Bf16, true>{shared, given}.run();
     }
 }
