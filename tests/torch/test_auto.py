@@ -1,6 +1,7 @@
 """The choice of variant="auto". Tensors that only claim to be on a GPU stand in for real ones."""
 
 import itertools
+from collections import Counter
 from unittest.mock import Mock
 
 import pytest
@@ -124,6 +125,7 @@ def timed_as(monkeypatch):
         monkeypatch.setattr(trial, "microseconds", microseconds)
         for module in (auto, weighing):
             monkeypatch.setattr(module, "_choices", {})
+        monkeypatch.setattr(weighing, "_surprises", Counter())
         return timings
 
     return set_times
@@ -147,7 +149,7 @@ TAKEN, LEFT = (2, 16, 16, 4096, 4096), (16, 16, 16, 512, 512)  # by the estimate
 )
 def test_a_timing_decides_whatever_the_estimates_say(choice, timed_as, shape, hopper, hopper_qk16, outcome):
     timed_as(hopper=hopper, hopper_qk16=hopper_qk16, pytorch=1000)
-    found = choice(shape)
+    *_, found = (choice(shape) for _ in range(weighing.MOST_SURPRISES))
     assert (found if isinstance(found, str) else found.variant) == outcome
 
 
@@ -157,6 +159,23 @@ def test_a_timing_decides_whatever_the_estimates_say(choice, timed_as, shape, ho
 def test_short_calls_and_few_queries_are_taken_for_a_small_gain(choice, timed_as, shape, size):
     timed_as(hopper=17, hopper_qk16=17, pytorch=18)
     assert choice(shape, size=size).variant == "hopper_qk16"
+
+
+def test_a_first_layer_that_needs_fp32_does_not_decide_for_the_others(choice, timed_as, monkeypatch):
+    timed_as()
+    timing = Mock(side_effect=[[1500, 1500, 450], [340, 340, 450]])
+    monkeypatch.setattr(trial, "microseconds", timing)
+    layers = [choice(TAKEN) for _ in range(5)]
+    assert layers == [auto.for_speed(UNNAMED)] * 5 and timing.call_count == 2
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_calls_that_all_need_fp32_are_left(choice, timed_as, monkeypatch, is_captured):
+    timings = timed_as(hopper=1500, hopper_qk16=1500, pytorch=450)
+    choice(TAKEN)
+    monkeypatch.setattr(trial, "is_capturing", lambda _: is_captured)
+    assert [choice(TAKEN) for _ in range(5)][0 if is_captured else 1 :] == [auto.SHAPE] * (4 + is_captured)
+    assert len(timings) == (1 if is_captured else weighing.MOST_SURPRISES)
 
 
 def test_a_gain_that_a_cuda_graph_would_undo_is_left(choice, timed_as):

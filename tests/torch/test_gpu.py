@@ -302,6 +302,15 @@ class OnHopper(unittest.TestCase):
         self.assertTrue(same_bits(first, second) and same_bits(first, replayed))
         self.assertLess(rel_l1(unseen, pytorch_attention(*tensors)[:2]), 0.05)
 
+    def test_auto_looks_past_a_first_layer_that_needs_fp32(self):
+        q, k, v = on_gpu((1, 13, 8192, 128))
+        self.timing_is_possible.return_value = mock.DEFAULT
+        flat, times = q * 1e-3, [[2500, 2500, 700], [450, 500, 700]]
+        with mock.patch.object(trial, "microseconds", side_effect=times), swap() as report:
+            got = [pytorch_attention(each, k, v) for each in (flat, q, q, flat)]
+        self.assertEqual((4, {}), (report.to_vea, report.reasons))
+        self.assertTrue(same_bits(got[0], got[3]) and same_bits(got[1], got[2]))
+
     def test_a_timing_outlives_a_way_that_lacks_memory(self):
         ways = [partial(torch.empty, size, device="cuda") for size in (1, 2**45)]
         possible, impossible = trial.microseconds(ways, torch.device("cuda", 0), 100)

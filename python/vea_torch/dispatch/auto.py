@@ -169,5 +169,7 @@ def choose_for_call(call: Call, keywords: Keywords, request: Request, ways: Ways
     if (choice := _choices.get(signature)) is None:
         if len(_choices) >= MOST_SIGNATURES:
             _choices.clear()
-        choice = _choices[signature] = choose(unchecked_problem(call, keywords), request, ways)
+        choice = choose(unchecked_problem(call, keywords), request, ways)
+        if not isinstance(choice, weighing.Tentative):
+            _choices[signature] = choice
     return choice

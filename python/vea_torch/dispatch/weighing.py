@@ -6,6 +6,7 @@ it where nothing can be timed.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ SURE_GAIN = 1.09  # so much on the call's own tensors is taken, whatever other l
 LEAST_ESTIMATED_GAIN, UNSURE_MICROSECONDS = 1.08, 10  # the estimates are worst on short calls
 LEAST_INT8_GAIN = 1.04  # over 16-bit Q and K, which are closer, and whose time does not depend on the logits
 WIDE_SHARE = 0.75  # of a real model's heads get 16 bits from the guard, even if the timed call's did not
+SURPRISING_TIME, MOST_SURPRISES = 1.25, 3  # times the estimate; and so many calls' timings then settle it
 GAPS = {"cudnn": 0.6, "flash": 1.5, "efficient": 1, "math": 12, "short chain": 2.2, "long chain": 5.5}
 """Microseconds between a call's launches, which it takes on a stream and saves in a CUDA graph."""
 
@@ -49,6 +51,10 @@ class Times(NamedTuple):
     asked: float  # by the request's variant
     wide: float  # by hopper_qk16
     pytorch: float
+
+
+class Tentative(Request):
+    """A choice that the next such call will time again."""
 
 
 def _may_widen(request: Request) -> bool:
@@ -79,10 +85,13 @@ def by_estimates(contest: Contest) -> Request | None:
     return _fastest(Times(asked, wide, pytorch - UNSURE_MICROSECONDS), contest.request, LEAST_ESTIMATED_GAIN)
 
 
-_estimates_once = functools.lru_cache(maxsize=256)(_estimates)  # a call that vea refuses settles nothing
+# A call that vea refuses settles nothing, and so comes again.
+_estimates_once = functools.lru_cache(maxsize=256)(_estimates)
+_by_estimates_once = functools.lru_cache(maxsize=256)(by_estimates)
 
 
-def _by_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | None:
+def _timing(contest: Contest, device: torch.device, ways: Ways) -> Times | None:
+    """None for a clear loser."""
     work, request, _, theirs = contest
     estimates = _estimates_once(contest)
     gain = 1 if work.is_in_fp32() else estimates.pytorch / min(estimates.asked, estimates.wide)
@@ -97,11 +106,11 @@ def _by_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | 
         times = trial.microseconds((asked, wide, ways.by_pytorch), device, min(estimates))
     # The choice must hold on a stream and in a graph, so the gaps count by half.
     ours = "long chain" if work.is_bias or work.is_f32 else "short chain"
-    halfway = [time - GAPS[name] / 2 for time, name in zip(times, (ours, ours, theirs), strict=True)]
-    return _fastest(Times(*halfway), request, LEAST_TIMED_GAIN, SURE_GAIN)
+    return Times(*[time - GAPS[name] / 2 for time, name in zip(times, (ours, ours, theirs), strict=True)])
 
 
 _choices: dict[Hashable, Request | None] = {}  # for good, so that a call keeps its bits
+_surprises: Counter[Hashable] = Counter()
 
 
 def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -> Request | None:
@@ -110,5 +119,16 @@ def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -
     kind = contest, waves, device, sdpa_settings()
     if kind in _choices:
         return _choices[kind]
-    choice = _by_timing(contest, device, ways) if trial.is_possible(device) else by_estimates(contest)
+    expected = _by_estimates_once(contest)
+    if not trial.is_possible(device):
+        return _choices.setdefault(kind, None if _surprises[kind] else expected)
+    times = _timing(contest, device, ways)
+    choice = times and _fastest(times, contest.request, LEAST_TIMED_GAIN, SURE_GAIN)
+    if choice and _surprises[kind]:
+        choice = expected  # which the earlier calls had
+    elif expected and not choice and times and times.wide > SURPRISING_TIME * _estimates_once(contest).wide:
+        # The guard may give much of a model's first layer to FP32, which says nothing about the others.
+        _surprises[kind] += 1
+        if _surprises[kind] < MOST_SURPRISES:
+            return Tentative(*expected)
     return _choices.setdefault(kind, choice)
