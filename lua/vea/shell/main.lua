@@ -1,5 +1,7 @@
 --- The command line: a command, a script, a string of code or the REPL.
 
+require "vea.base.traversal" -- first, before any loop runs
+
 local chunks = require "vea.shell.chunks"
 local errors = require "vea.base.errors"
 local failure = require "vea.shell.failure"
