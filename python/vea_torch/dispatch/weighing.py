@@ -77,23 +77,24 @@ def _estimates(contest: Contest) -> Times:
     return Times(*[costs.microseconds(kernel, work) for kernel in (ours, WIDE, theirs)])
 
 
-def by_estimates(contest: Contest) -> Request | None:
-    """What vea should run, or None for PyTorch."""
+def _expected(contest: Contest, estimates: Times) -> Request | None:
     if contest.work.is_in_fp32():
         return None
-    asked, wide, pytorch = _estimates(contest)
-    return _fastest(Times(asked, wide, pytorch - UNSURE_MICROSECONDS), contest.request, LEAST_ESTIMATED_GAIN)
+    cautious = Times(estimates.asked, estimates.wide, estimates.pytorch - UNSURE_MICROSECONDS)
+    return _fastest(cautious, contest.request, LEAST_ESTIMATED_GAIN)
 
 
-# A call that vea refuses settles nothing, and so comes again.
-_estimates_once = functools.lru_cache(maxsize=256)(_estimates)
-_by_estimates_once = functools.lru_cache(maxsize=256)(by_estimates)
+def by_estimates(contest: Contest) -> Request | None:
+    """What vea should run, or None for PyTorch."""
+    return _expected(contest, _estimates(contest))
 
 
-def _timing(contest: Contest, device: torch.device, ways: Ways) -> Times | None:
+_estimates_once = functools.lru_cache(maxsize=256)(_estimates)  # a call that vea refuses settles nothing
+
+
+def _timing(contest: Contest, estimates: Times, device: torch.device, ways: Ways) -> Times | None:
     """None for a clear loser."""
     work, request, _, theirs = contest
-    estimates = _estimates_once(contest)
     gain = 1 if work.is_in_fp32() else estimates.pytorch / min(estimates.asked, estimates.wide)
     if gain < DOUBTFUL_GAINS[0] and not work.band_is_dense:  # the estimates leave out building that mask
         return None
@@ -119,14 +120,15 @@ def by_estimates_or_timing(contest: Contest, device: torch.device, ways: Ways) -
     kind = contest, waves, device, sdpa_settings()
     if kind in _choices:
         return _choices[kind]
-    expected = _by_estimates_once(contest)
+    estimates = _estimates_once(contest)
+    expected = _expected(contest, estimates)
     if not trial.is_possible(device):
         return _choices.setdefault(kind, None if _surprises[kind] else expected)
-    times = _timing(contest, device, ways)
+    times = _timing(contest, estimates, device, ways)
     choice = times and _fastest(times, contest.request, LEAST_TIMED_GAIN, SURE_GAIN)
     if choice and _surprises[kind]:
         choice = expected  # which the earlier calls had
-    elif expected and not choice and times and times.wide > SURPRISING_TIME * _estimates_once(contest).wide:
+    elif expected and not choice and times and times.wide > SURPRISING_TIME * estimates.wide:
         # The guard may give much of a model's first layer to FP32, which says nothing about the others.
         _surprises[kind] += 1
         if _surprises[kind] < MOST_SURPRISES:
